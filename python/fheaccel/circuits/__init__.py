@@ -1,0 +1,1 @@
+"""Circuits, each written once against the evaluator."""

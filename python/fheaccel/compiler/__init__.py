@@ -1,0 +1,1 @@
+"""The ciphertext graph, its passes and its executor."""

@@ -1,0 +1,104 @@
+"""Linear maps between slot vectors, stored about as compactly as the layers they come from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property, reduce
+
+import numpy as np
+from scipy import sparse
+
+from fheaccel.core.arrays import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    """y[g, o, p] = sum over k of weight[g, o, k] * x[source[g, k, p]], with y flattened.
+
+    A source of -1 reads zero. Convolutions, dense layers, pooling, per-element gains, slicing,
+    padding and changes of layout all have this form.
+    """
+
+    weight: Array
+    source: Array
+    columns: int
+
+    @staticmethod
+    def gather(source: Array, columns: int) -> Factor:
+        return Factor(np.ones((1, 1, 1)), source.astype(np.int32).reshape(1, 1, -1), columns)
+
+    @staticmethod
+    def gain(gains: Array) -> Factor:
+        source = np.arange(gains.size, dtype=np.int32).reshape(-1, 1, 1)
+        return Factor(gains.astype(np.float64).reshape(-1, 1, 1), source, gains.size)
+
+    @property
+    def rows(self) -> int:
+        return int(self.weight.shape[0] * self.weight.shape[1] * self.source.shape[2])
+
+    def apply(self, batch: Array) -> Array:
+        """Maps each row of `batch`."""
+        padded = np.concatenate([batch, np.zeros((len(batch), 1), batch.dtype)], axis=1)
+        patches = padded.take(self.source, axis=1)
+        product = self.weight * patches if self.weight.shape[2] == 1 else self.weight @ patches
+        return np.asarray(product).reshape(len(batch), -1)
+
+    def to_sparse(self) -> sparse.csr_array:
+        groups, outputs, taps = self.weight.shape
+        shape = (groups, outputs, self.source.shape[2], taps)
+        weights = np.broadcast_to(self.weight[:, :, None, :], shape)
+        sources = np.broadcast_to(self.source.transpose(0, 2, 1)[:, None], shape)
+        present = (sources >= 0) & (weights != 0)
+        starts = np.concatenate([[0], np.cumsum(present.sum(axis=3))]).astype(np.int32)
+        return sparse.csr_array(
+            (weights[present], sources[present], starts), shape=(self.rows, self.columns)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class FactoredMatrix:
+    """Factors applied first to last. Its rows and its columns each number a power of two."""
+
+    factors: tuple[Factor, ...]
+
+    @property
+    def rows(self) -> int:
+        return self.factors[-1].rows
+
+    @property
+    def columns(self) -> int:
+        return self.factors[0].columns
+
+    def apply(self, batch: Array) -> Array:
+        return reduce(lambda values, factor: factor.apply(values), self.factors, batch)
+
+    @cached_property
+    def offsets(self) -> tuple[int, ...]:
+        """The diagonals that are not zero; the cost of the map grows with their number."""
+        present = np.flatnonzero(np.bincount(self._entries()[0] + self._period // 2))
+        return tuple((present - self._period // 2).tolist())
+
+    def diagonals(self) -> Array:
+        """One row for each offset. They take far more room than the factors, so none is kept."""
+        offsets, positions, values = self._entries()
+        row_of_offset = np.zeros(self._period, np.int32)
+        row_of_offset[list(self.offsets)] = np.arange(len(self.offsets))
+        diagonals = np.zeros((len(self.offsets), max(self.rows, self.columns)))
+        diagonals[row_of_offset[offsets], positions] = values
+        return diagonals
+
+    @property
+    def _period(self) -> int:
+        return min(self.rows, self.columns)
+
+    def _entries(self) -> tuple[Array, Array, Array]:
+        """Each entry's offset, its position along that diagonal, and its value."""
+        product = reduce(lambda done, step: step @ done, (f.to_sparse() for f in self.factors))
+        product.sum_duplicates()
+        entries = product.tocoo()
+        half = self._period // 2
+        offsets = ((entries.col - entries.row + half) & (self._period - 1)) - half
+        if self.rows >= self.columns:
+            return offsets, entries.row, entries.data
+        # A wide matrix leaves partial sums in the slots congruent to their row.
+        return offsets, (entries.col - offsets) & (self.columns - 1), entries.data

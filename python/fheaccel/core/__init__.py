@@ -1,0 +1,1 @@
+"""Parameters and security, key material, files and errors."""

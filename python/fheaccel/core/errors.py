@@ -1,0 +1,41 @@
+"""Every error that the library raises on purpose. A message names the cause, then the cure."""
+
+
+class FheError(Exception):
+    """The base of every error that the library raises on purpose."""
+
+
+class ParameterError(FheError):
+    """Parameters that are insecure, impossible or malformed."""
+
+
+class InputError(FheError):
+    """A value, an image or an argument that cannot be used."""
+
+
+class RangeError(FheError):
+    """A value outside its declared or calibrated range."""
+
+
+class LevelError(FheError):
+    """An operation on a ciphertext that has no multiplications left."""
+
+
+class MissingKeyError(FheError):
+    """An operation whose evaluation key was not generated."""
+
+
+class MismatchError(FheError):
+    """Objects from different secrets, parameters, contexts or programs."""
+
+
+class CompileError(FheError):
+    """A model or function that cannot be compiled."""
+
+
+class DeviceError(FheError):
+    """A device that is absent, unsupported or too small."""
+
+
+class FileError(FheError):
+    """A file that cannot be read or written."""

@@ -1,0 +1,1 @@
+"""Encoders, and evaluators with explicit levels."""
