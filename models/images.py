@@ -1,0 +1,127 @@
+"""Photos and calibration images as 32 x 32 RGB bytes. Needs NumPy and pillow, and no torch."""
+
+from __future__ import annotations
+
+import os
+import struct
+import warnings
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps, JpegImagePlugin, PngImagePlugin
+
+from fheaccel.core.errors import InputError
+
+from ._patterns import SIDE, generate
+
+SAMPLE_PHOTO = Path(__file__).parent / "assets" / "cat.jpg"
+
+_SUFFIXES = (".png", ".jpg", ".jpeg")
+_MAX_PIXELS = 1 << 30  # decoded, at 4 bytes each
+_STRIP_ROWS = 256
+_DECODING_ERRORS = (OSError, SyntaxError, ValueError, EOFError, struct.error)
+
+
+def load_image(path: str | os.PathLike[str]) -> NDArray[np.uint8]:
+    """The central square of a PNG or JPEG, upright and over white, as 32 x 32 x 3 bytes.
+
+    Raises InputError if the file is missing, is of another format or is damaged.
+    """
+    try:
+        with open(path, "rb") as file:
+            return _decode(file, path)
+    except OSError as error:
+        raise InputError(
+            f"cannot open the image {path}: {error.strerror}; "
+            "give the path of a readable PNG or JPEG file"
+        ) from error
+
+
+def load_folder(folder: str | os.PathLike[str]) -> NDArray[np.uint8]:
+    """Every PNG and JPEG under `folder`, hidden ones apart, in name order: N x 32 x 32 x 3 bytes.
+
+    Raises InputError if there is none, or if one is unreadable.
+    """
+    root = Path(folder)
+    if not os.path.isdir(root):
+        raise InputError(f"{folder} is not a folder; give a folder of PNG or JPEG images")
+    paths = [
+        path
+        for path in sorted(root.rglob("*"))
+        if path.suffix.lower() in _SUFFIXES
+        and not path.is_dir()
+        and not any(part.startswith(".") for part in path.relative_to(root).parts)
+    ]
+    if not paths:
+        raise InputError(f"found no .png, .jpg or .jpeg file in {folder}; put some images there")
+    return np.stack([load_image(path) for path in paths])
+
+
+def calibration_images() -> NDArray[np.uint8]:
+    """Generated images that drive a network about as hard as any input will: N x 32 x 32 x 3.
+
+    They are the same on every call, so the ranges found with them reveal nothing about an input.
+    """
+    with Image.open(SAMPLE_PHOTO) as photo:
+        return generate(photo.convert("RGB"))
+
+
+def _decode(file: BinaryIO, path: str | os.PathLike[str]) -> NDArray[np.uint8]:
+    # Image.open refuses a 200-megapixel phone photo, and only a global setting would lift that.
+    reader: type[PngImagePlugin.PngImageFile | JpegImagePlugin.JpegImageFile]
+    signature = file.read(4)
+    if signature == b"\x89PNG":
+        reader = PngImagePlugin.PngImageFile
+    elif signature.startswith(b"\xff\xd8"):
+        reader = JpegImagePlugin.JpegImageFile
+    else:
+        raise InputError(f"{path} is not a PNG or JPEG image; convert it to one of them")
+    try:
+        file.seek(0)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # pillow warns of odd metadata, which is not needed
+            image = reader(file)
+            image.draft(None, (8 * SIDE, 8 * SIDE))  # a JPEG decodes at down to 1/8 of its size
+            if image.width * image.height > _MAX_PIXELS:
+                raise MemoryError
+            small = _shrink(image)
+            small.getexif()[ExifTags.Base.Orientation] = _orientation(image)
+            return np.array(ImageOps.exif_transpose(small), dtype=np.uint8)
+    except MemoryError as error:
+        raise InputError(f"{path} is too large to decode in memory; scale it down") from error
+    except _DECODING_ERRORS as error:
+        raise InputError(
+            f"the image {path} is damaged or incomplete ({error}); copy or export it again"
+        ) from error
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        value = image.getexif().get(ExifTags.Base.Orientation)
+    except _DECODING_ERRORS:
+        return 1  # broken EXIF data leaves the pixels usable
+    return value if isinstance(value, int) and 1 <= value <= 8 else 1
+
+
+def _shrink(image: Image.Image) -> Image.Image:
+    """Crop and resize a strip at a time, so that a huge image is never copied whole."""
+    side = min(image.size)
+    left, top = (image.width - side) // 2, (image.height - side) // 2
+    narrow = Image.new("RGB", (SIDE, side))
+    for row in range(0, side, _STRIP_ROWS):
+        rows = min(_STRIP_ROWS, side - row)
+        strip = _over_white(image.crop((left, top + row, left + side, top + row + rows)))
+        narrow.paste(strip.resize((SIDE, rows), Image.Resampling.BICUBIC), (0, row))
+    return narrow.resize((SIDE, SIDE), Image.Resampling.BICUBIC)
+
+
+def _over_white(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):
+        # 16-bit grey, which pillow's convert would clip at 255 instead of scaling
+        levels = np.asarray(image)
+        grey = np.where(levels == image.info.get("transparency", -1), 255, levels >> 8)
+        image = Image.fromarray(grey.astype(np.uint8))
+    white = Image.new("RGBA", image.size, "white")
+    return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
