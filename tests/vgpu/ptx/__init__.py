@@ -1,0 +1,1 @@
+"""PTX to C++. Whatever is not understood raises `UnsupportedError`; nothing is skipped."""

@@ -1,0 +1,113 @@
+// The CUDA API: streams, events and graphs.
+#include "runtime/device.h"
+
+using namespace vgpu;
+
+namespace {
+
+template <class Handle>
+cudaError_t wait_for(Handle handle) {
+  return call([&](Device& device) { device.streams.finish(device.streams.pending(handle)); });
+}
+
+template <class Handle>
+cudaError_t query(Handle handle) {
+  bool ready = true;
+  const cudaError_t status =
+      call([&](Device& device) { ready = device.streams.poll(device.streams.pending(handle)); });
+  return ready ? status : cudaErrorNotReady;
+}
+
+}  // namespace
+
+VGPU_API cudaError_t cudaDeviceSynchronize() {
+  return call([](Device& device) {
+    device.streams.refuse_during_capture("cudaDeviceSynchronize", true);
+    device.streams.finish_all();
+  });
+}
+
+VGPU_API cudaError_t cudaStreamCreateWithFlags(cudaStream_t* out, unsigned flags) {
+  return call(
+      [&](Device& device) { *out = device.streams.create(!(flags & cudaStreamNonBlocking)); });
+}
+
+VGPU_API cudaError_t cudaStreamCreate(cudaStream_t* out) {
+  return cudaStreamCreateWithFlags(out, cudaStreamDefault);
+}
+
+VGPU_API cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  return call([&](Device& device) { device.streams.destroy(stream); });
+}
+
+VGPU_API cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return wait_for(stream); }
+VGPU_API cudaError_t cudaStreamQuery(cudaStream_t stream) { return query(stream); }
+
+VGPU_API cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+  return call([&](Device& device) { device.streams.wait(stream, event); });
+}
+
+VGPU_API cudaError_t cudaEventCreateWithFlags(cudaEvent_t* out, unsigned flags) {
+  return call([&](Device&) { *out = new CUevent_st{!(flags & cudaEventDisableTiming)}; });
+}
+
+VGPU_API cudaError_t cudaEventCreate(cudaEvent_t* out) { return cudaEventCreateWithFlags(out, 0); }
+
+VGPU_API cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  return call([&](Device&) { delete event; });
+}
+
+VGPU_API cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  return call([&](Device& device) { device.streams.record(event, stream); });
+}
+
+VGPU_API cudaError_t cudaEventSynchronize(cudaEvent_t event) { return wait_for(event); }
+VGPU_API cudaError_t cudaEventQuery(cudaEvent_t event) { return query(event); }
+
+// The host's time for the emulation, which says nothing about a GPU's.
+VGPU_API cudaError_t cudaEventElapsedTime(float* out, cudaEvent_t start, cudaEvent_t end) {
+  return call([&](Device&) {
+    require(start->timed && end->timed && start->task && end->task, cudaErrorInvalidResourceHandle,
+            "the events have no times");
+    require(start->task->done && end->task->done, cudaErrorNotReady, "the events are pending");
+    *out = *end->milliseconds - *start->milliseconds;
+  });
+}
+
+VGPU_API cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
+  return call([&](Device& device) { device.streams.begin_capture(stream, mode); });
+}
+
+VGPU_API cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* out) {
+  *out = nullptr;
+  return call([&](Device& device) { *out = device.streams.end_capture(stream); });
+}
+
+VGPU_API cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* out) {
+  return call([&](Device& device) { *out = device.streams.capture_status(stream); });
+}
+
+VGPU_API cudaError_t cudaGraphInstantiate(cudaGraphExec_t* out, cudaGraph_t graph,
+                                          unsigned long long) {
+  return call([&](Device&) {
+    require(graph, cudaErrorInvalidValue, "no graph");
+    *out = new CUgraphExec_st{std::make_shared<CUgraph_st>(*graph)};
+  });
+}
+
+VGPU_API cudaError_t cudaGraphLaunch(cudaGraphExec_t instance, cudaStream_t stream) {
+  return call([&](Device& device) {
+    require(instance, cudaErrorInvalidValue, "no graph");
+    device.streams.submit(stream, [graph = instance->graph] {
+      for (const Work& step : graph->steps) step();
+    });
+  });
+}
+
+VGPU_API cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+  return call([&](Device&) { delete graph; });
+}
+
+VGPU_API cudaError_t cudaGraphExecDestroy(cudaGraphExec_t instance) {
+  return call([&](Device&) { delete instance; });
+}
