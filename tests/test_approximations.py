@@ -33,9 +33,15 @@ def test_sign_refuses_impossible_requests(degrees, gap):
         sign_stages(degrees, gap)
 
 
-@pytest.mark.parametrize(("degrees", "error"), [((15, 15, 31), 3e-4), ((15, 31), 3e-3)])
+@pytest.mark.parametrize(("degrees", "error"), [((15, 15, 31), 1e-4), ((15, 31), 3e-3)])
 def test_relu_error(degrees, error):
     assert np.abs(X * compose(relu_stages(degrees), X) - np.maximum(X, 0)).max() < error
+
+
+def test_relu_error_has_no_bias_for_a_layer_to_add_up():
+    x = np.random.default_rng(0).normal(0, 0.01, 200_000)
+    errors = x * compose(relu_stages(), x) - np.maximum(x, 0)
+    assert abs(errors.mean()) < 0.05 * errors.std()
 
 
 def test_relu_stages_are_odd_but_for_the_final_half():
@@ -52,7 +58,7 @@ def test_relu_tolerates_noise_between_stages():
     for series in inner:
         y = chebval(y, series) + rng.normal(0, 1e-5, X.size)
         assert np.abs(y).max() < 1
-    assert np.abs(X * chebval(y, last) - np.maximum(X, 0)).max() < 5e-4
+    assert np.abs(X * chebval(y, last) - np.maximum(X, 0)).max() < 3e-4
 
 
 @pytest.mark.parametrize(

@@ -7,14 +7,18 @@ from collections.abc import Callable
 from functools import cache
 
 import numpy as np
+from numpy.polynomial import chebyshev
 from scipy import fft, optimize
 
-from fheaccel.circuits.minimax import compose, sign_stages
+from fheaccel.circuits.minimax import check_degrees, compose, sign_stages
 from fheaccel.core.arrays import Reals
 from fheaccel.core.errors import ParameterError
 
 MAX_LEVELS = 13
 
+_TYPICAL_ACTIVATION = 0.03  # Of its calibrated range, in the CIFAR-10 ResNets.
+_CORNER = 40  # Over the total degree: how far from zero the rounded corner and its ringing reach.
+_BIAS_WEIGHT = 10  # A layer adds about 100 inputs, so a common error counts 10 times a random one.
 _ROUNDING = 1e-14  # Relative to a function's size: what the transform leaves of a zero term.
 
 
@@ -22,23 +26,36 @@ _ROUNDING = 1e-14  # Relative to a function's size: what the transform leaves of
 def relu_stages(degrees: tuple[int, ...] = (15, 15, 31)) -> tuple[Reals, ...]:
     """Chebyshev series p1 .. pn with ReLU(x) close to x * pn(.. p1(x)) on [-1, 1].
 
-    A narrow gap in the sign leaves a large ripple, and a wide one rounds off the corner; the gap
-    is the one that minimises ReLU's largest error. The arrays are shared, and so read-only.
+    All but the last are a composite minimax sign. The last is fitted by least squares to what a
+    network notices: ReLU's error where activations are common, and the error's mean around the
+    corner, which the next layer would add up. The arrays are shared, and so read-only.
     """
+    check_degrees(degrees)
     resolution = 1 / math.prod(degrees)
-    x = np.r_[np.geomspace(resolution / 10, 1, 2000), np.linspace(0, 1, 2000)]
+    x = np.sin(np.pi / 2 * np.linspace(0, 1, 1 << 14) ** 2)
+    common = np.gradient(x) / (1 + (x / _TYPICAL_ACTIVATION) ** 2)
+    corner = np.gradient(x) * np.exp(-((x / (_CORNER * resolution)) ** 2))
 
-    def error(log_gap: float) -> float:
-        return float(np.abs(x * (compose(sign_stages(degrees, math.exp(log_gap)), x) - 1)).max())
+    def weigh(errors: Reals) -> Reals:
+        spread = np.sqrt(common / common.sum())[:, None] * errors
+        return np.vstack([spread, _BIAS_WEIGHT * corner / corner.sum() @ errors])
+
+    def design(log_gap: float) -> tuple[float, tuple[Reals, ...]]:
+        inner = sign_stages(degrees, math.exp(log_gap))[:-1]
+        terms = x[:, None] * chebyshev.chebvander(compose(inner, x), degrees[-1])[:, 1::2]
+        basis, target = weigh(terms), weigh(x[:, None] / 2)[:, 0]
+        step = np.zeros(degrees[-1] + 1)
+        step[0], step[1::2] = 0.5, np.linalg.lstsq(basis, target, rcond=None)[0]
+        return float(np.linalg.norm(basis @ step[1::2] - target)), (*inner, step)
 
     log_gaps = (math.log(resolution / 2), math.log(min(100 * resolution, 0.9)))
-    best = optimize.minimize_scalar(error, bounds=log_gaps, options={"xatol": 0.01})
-    *inner, sign = sign_stages(degrees, math.exp(best.x))
-    step = sign / 2
-    step[0] = 0.5
-    for series in (*inner, step):
+    best = optimize.minimize_scalar(
+        lambda g: design(g)[0], bounds=log_gaps, options={"xatol": 0.02}
+    )
+    stages = design(best.x)[1]
+    for series in stages:
         series.setflags(write=False)
-    return (*inner, step)
+    return stages
 
 
 def fit(function: Callable[[Reals], Reals], tolerance: float) -> Reals:

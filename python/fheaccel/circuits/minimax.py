@@ -19,10 +19,14 @@ _LEAST_ERROR = 1e-10
 _MAX_EXCHANGES = 50
 
 
-def sign_stages(degrees: Sequence[int], gap: float) -> tuple[Reals, ...]:
-    """Odd Chebyshev series that, applied in turn, are nearest to sign(x) for gap <= |x| <= 1."""
+def check_degrees(degrees: Sequence[int]) -> None:
     if not degrees or any(degree < 1 or degree % 2 == 0 for degree in degrees):
         raise ParameterError(f"sign is odd, so give one or more odd degrees, not {list(degrees)}")
+
+
+def sign_stages(degrees: Sequence[int], gap: float) -> tuple[Reals, ...]:
+    """Odd Chebyshev series that, applied in turn, are nearest to sign(x) for gap <= |x| <= 1."""
+    check_degrees(degrees)
     if not 0 < gap < 1:
         raise ParameterError(f"the gap around zero must lie between 0 and 1, not at {gap}")
     stages = []
