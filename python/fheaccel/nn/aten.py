@@ -14,7 +14,7 @@ from scipy import special
 
 from fheaccel.core.arrays import Reals
 from fheaccel.nn import linear_ops
-from fheaccel.nn.builder import SAMPLES, Builder, MixesSamples, Operand, Unsupported, reals
+from fheaccel.nn.builder import Builder, MixesSamples, Operand, Unsupported, reals
 from fheaccel.nn.network import Value, relu
 
 
@@ -84,11 +84,6 @@ def _cast(build: Builder, x: Value, *args: Any, **kwargs: Any) -> Value:
     return x
 
 
-def _like(build: Builder, x: Value, *args: Any, **kwargs: Any) -> Any:
-    """A constant that takes only its shape or type from the input."""
-    return build.target(torch.zeros(SAMPLES, *x.shape), *args, **kwargs)
-
-
 def _slice(
     build: Builder,
     x: Value,
@@ -139,20 +134,20 @@ CONVERTERS: dict[str, Callable[..., Any]] = {
     "tanh": lambda build, x: build.activation(x, np.tanh),
     "sigmoid": _sigmoid,
     **_all("dropout feature_dropout alpha_dropout feature_alpha_dropout", _dropout),
-    **_all("_to_copy alias clone contiguous detach to", _cast),
-    **_all(
-        "empty_like full_like ones_like zeros_like new_empty new_full new_ones new_zeros", _like
-    ),
+    **_all("_to_copy alias clone contiguous detach to type_as", _cast),
     **_all("_unsafe_view flatten reshape squeeze unflatten unsqueeze view", _reshape),
     "slice": _slice,
     **_all(
-        "cat channel_shuffle chunk concat concatenate constant_pad_nd copy expand expand_as flip "
-        "index index_select masked_fill movedim narrow pad permute pixel_shuffle pixel_unshuffle "
-        "repeat roll select select_scatter slice_scatter split split_with_sizes stack t transpose "
-        "unbind upsample_nearest1d upsample_nearest2d",
+        "cat channel_shuffle chunk concat concatenate constant_pad_nd copy expand expand_as fill "
+        "flip index index_select masked_fill movedim narrow pad permute pixel_shuffle "
+        "pixel_unshuffle repeat roll select select_scatter slice_scatter split split_with_sizes "
+        "stack t transpose unbind upsample_nearest1d upsample_nearest2d",
         Builder.rearrange,
     ),
 }
+
+# Constants that take only their shape or type from the input.
+FACTORIES = ("full_like", "ones_like", "zeros_like", "new_full", "new_ones", "new_zeros")
 
 RANDOM = "it is random even in evaluation mode; remove it, or pass training=self.training"
 NOT_REAL = "its result is not a real number; keep to floating-point arithmetic"

@@ -92,7 +92,7 @@ class LinearMap:
         tap_gains = np.take_along_axis(gains, read.argmax(axis=2, keepdims=True), axis=2)
         if (read & (gains != tap_gains)).any():
             return _selection(self.source, self.gain, columns), mixer
-        taps = _at_least_one(read.any(axis=(0, 2)))
+        taps = _at_least_one(np.asarray(read.any(axis=(0, 2))))
         weight = mixer.weight * tap_gains.swapaxes(1, 2)
         return (Factor(weight.compress(taps, axis=2), source.compress(taps, axis=1), columns),)
 
@@ -119,7 +119,7 @@ def _without_unread_rows(mixer: Factor, source: Array) -> tuple[Factor, Array]:
     read.flat[source[source >= 0]] = True
     if read.all():
         return mixer, source
-    groups, outputs, positions = (read.any(axis=axes) for axes in ((1, 2), (0, 2), (0, 1)))
+    groups, outputs, positions = (np.asarray(read.any(axes)) for axes in ((1, 2), (0, 2), (0, 1)))
     kept = groups[:, None, None] & outputs[:, None] & positions
     weight = mixer.weight[groups].compress(outputs, axis=1)
     cut = Factor(weight, mixer.source[groups].compress(positions, axis=2), mixer.columns)

@@ -23,7 +23,7 @@ MARGIN = 1.5  # Over the largest magnitude seen in calibration.
 INPUT_MARGIN = 2.0
 
 _TOLERANCE = 1e-4  # Of a smooth activation: absolute, or relative if its values stay below 1.
-_RELU_ERROR = 2e-4  # In slots, as is the next.
+_RELU_ERROR = 1e-4  # In slots, as is the next.
 _NOISE = 1e-6
 _MAX_DRIFT = 16.0  # How far above 1 slots may grow where that saves a level.
 
@@ -104,8 +104,9 @@ class _LayerWriter:
         )
 
     def product(self, left: _Packed, right: _Packed) -> _Packed:
-        prepared = {x: self._normalised(self._moved(x), _MAX_DRIFT) for x in {left: 0, right: 0}}
-        left, right = prepared[left], prepared[right]
+        is_square = left is right
+        left = self._normalised(self._moved(left), _MAX_DRIFT)
+        right = left if is_square else self._normalised(self._moved(right), _MAX_DRIFT)
         unit = left.unit * right.unit
         error = left.error * right.bound + right.error * left.bound
         bound = MARGIN * max(self.peaks.result / unit, error)
@@ -119,7 +120,8 @@ class _LayerWriter:
             polynomial = ir.Polynomial(relu_stages(), times_input=True)
             unit, error = x.unit, _RELU_ERROR
         else:
-            unit = float(np.abs(activation.function(np.linspace(-x.unit, x.unit, 1001))).max())
+            values = activation.function(np.linspace(-x.unit, x.unit, 1001))
+            unit = float(np.abs(values).max()) * (1 + 2 * _TOLERANCE)  # The series overshoots.
             error = _TOLERANCE / max(unit, 1.0)
             polynomial = ir.Polynomial((self._series(activation, x.unit, unit, error),))
         nodes = tuple(self._add(polynomial, (node,), 1.0) for node in x.nodes)

@@ -38,8 +38,10 @@ def _export(model: torch.nn.Module, shapes: Sequence[Shape]) -> ExportedProgram:
             tensors = (*private.parameters(), *private.buffers())
             dtype = next((t.dtype for t in tensors if t.is_floating_point()), torch.float32)
             examples = tuple(torch.zeros(SAMPLES, *shape, dtype=dtype) for shape in shapes)
+            exported = torch.export.export(private, examples, strict=False)
             # An empty table keeps every operation whole, but rewrites those that work in place.
-            return torch.export.export(private, examples, strict=False).run_decompositions({})
+            program: ExportedProgram = exported.run_decompositions({})
+            return program
     except Exception as error:  # The model's own code runs here, and may raise anything.
         reason = str(error).strip().partition("\n")[0]
         raise CompileError(
@@ -88,19 +90,21 @@ class _Importer:
         if self._refusals:
             lines = (f"\n  {layer}: {cure}" for layer, cure in self._refusals.items())
             raise CompileError("these layers cannot run encrypted:" + "".join(lines))
-        for result, output in zip(nodes[-1].args[0], signature.output_specs, strict=True):
-            if output.kind == OutputKind.USER_OUTPUT:
-                self._network.outputs.append(self._results.get(result))  # type: ignore[arg-type]
-        outputs: Sequence[object] = self._network.outputs
+        outputs: list[Any] = [
+            self._results.get(result)
+            for result, output in zip(nodes[-1].args[0], signature.output_specs, strict=True)
+            if output.kind == OutputKind.USER_OUTPUT
+        ]
         if not outputs or not all(isinstance(output, Value) for output in outputs):
             raise CompileError(
                 "the model returns something that is not a tensor computed from its input; "
                 "return only such tensors"
             )
-        return self._network
+        return Network(self._network.layers, outputs)
 
     def _call(self, node: fx.Node) -> Any:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), self._results.get)
+        arguments: Any = fx.map_arg((node.args, node.kwargs), self._results.get)
+        args, kwargs = arguments
         if node.target is operator.getitem:
             whole, index = args
             return whole[index] if whole is not _UNKNOWN and index < len(whole) else _UNKNOWN
@@ -112,10 +116,18 @@ class _Importer:
             return fx.node.map_aggregate(node.meta.get("val"), self._stand_in) or _UNKNOWN
 
     def _convert(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
-        operation, example = _operation(node), node.meta.get("val")
+        operation = _operation(node)
+        example: Any = node.meta.get("val")
         if operation.startswith("_assert"):
             return None
         assert callable(node.target)
+        if operation in aten.FACTORIES:
+            template = node.all_input_nodes[0].meta["val"]
+            if all(type(length) is int for length in template.shape):
+                blank = torch.zeros(template.shape, dtype=template.dtype)
+                return node.target(blank, *args[1:], **kwargs)
+        if operation == "type_as" and isinstance(args[0], torch.Tensor):
+            return args[0].to(example.dtype)
         operands = [self._results.get(source) for source in node.all_input_nodes]
         unknown = any(operand is _UNKNOWN for operand in operands)
         if not unknown and not any(isinstance(operand, Value) for operand in operands):
@@ -124,6 +136,8 @@ class _Importer:
             if any(source.op == "get_attr" for source in node.all_input_nodes):
                 raise Unsupported(aten.cure(operation))
             return node.target(*args, **kwargs)
+        if unknown and not isinstance(example, torch.Tensor | list | tuple):
+            return _UNKNOWN  # Arithmetic on the size of a refused result, not a layer.
         if operation not in aten.CONVERTERS:
             raise Unsupported(aten.cure(operation))
         if unknown:
@@ -152,7 +166,7 @@ def _operation(node: fx.Node) -> str:
 
 def _stock_module(node: fx.Node) -> tuple[str, str | None]:
     """The path of the innermost module around a call, and its type if it is one of PyTorch's."""
-    *_, (path, kind) = ("", ""), *node.meta.get("nn_module_stack", {}).values()
+    path, kind = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", ""))
     return path, kind.rpartition(".")[2] if kind.startswith("torch.nn.") else None
 
 
