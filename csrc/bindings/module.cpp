@@ -1,0 +1,151 @@
+#include <pybind11/complex.h>
+#include <pybind11/numpy.h>
+#include <pybind11/stl.h>
+
+#include "bindings/casters.h"
+#include "runtime/basis_change.h"
+#include "runtime/encoding.h"
+#include "runtime/key_switch.h"
+#include "runtime/sampling.h"
+
+namespace py = pybind11;
+using namespace py::literals;
+
+namespace fheaccel {
+namespace {
+
+template <class T>
+using Array = py::array_t<T, py::array::c_style | py::array::forcecast>;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+// The logarithm of the length of the array's rows.
+int log_length(const py::array& array, int dimensions, int least, int most) {
+  for (int log = least; log <= most && array.ndim() == dimensions; ++log) {
+    if (array.shape(dimensions - 1) == py::ssize_t{1} << log) return log;
+  }
+  throw std::invalid_argument("an array has the wrong shape");
+}
+
+void bind_devices(py::module_& m) {
+  py::register_exception_translator([](std::exception_ptr error) {
+    try {
+      std::rethrow_exception(error);
+    } catch (const DeviceFailure& failure) {
+      py::set_error(py::module_::import("fheaccel.core.errors").attr("DeviceError"),
+                    failure.what());
+    }
+  });
+  py::class_<CudaDevice>(m, "CudaDevice")
+      .def_readonly("name", &CudaDevice::name)
+      .def_readonly("free_bytes", &CudaDevice::free_bytes)
+      .def_readonly("total_bytes", &CudaDevice::total_bytes)
+      .def_readonly("problem", &CudaDevice::problem);
+  py::class_<CudaStatus>(m, "CudaStatus")
+      .def_readonly("built", &CudaStatus::built)
+      .def_readonly("devices", &CudaStatus::devices)
+      .def_readonly("problem", &CudaStatus::problem);
+  m.def("cuda_status", cuda_status);
+  m.def("cpu_instruction_sets", cpu_instruction_sets);
+}
+
+void bind_ring(py::module_& m) {
+  py::class_<Ring, RingPtr>(m, "Ring")
+      .def_static("cpu",
+                  [](int log_n, std::vector<Word> primes, int threads, const std::string& set) {
+                    return std::make_shared<Ring>(RingShape{log_n, primes}, [&](auto& shape) {
+                      return make_cpu_backend(shape, threads, set);
+                    });
+                  })
+      .def_static("cuda",
+                  [](int log_n, std::vector<Word> primes, int device) {
+                    return std::make_shared<Ring>(RingShape{log_n, primes}, [&](auto& shape) {
+                      return make_cuda_backend(shape, device);
+                    });
+                  })
+      .def_property_readonly("log_n", &Ring::log_n)
+      .def_property_readonly("primes", &Ring::primes)
+      .def_property_readonly("device", &Ring::device)
+      .def_property_readonly("description", &Ring::description)
+      .def_property_readonly("reserved_bytes",
+                             [](const Ring& ring) { return ring.pool().reserved_bytes(); })
+      .def("synchronize", [](const Ring& ring) { ring.kernels()->synchronize(); }, WithoutGil());
+
+  py::class_<Poly>(m, "Poly")
+      .def(py::init([](RingPtr ring, const Basis& basis, const Array<Word>& words) {
+        const int log_size = log_length(words, 2, kMinLogSize, ring->log_n());
+        if (size_t(words.shape(0)) != basis.size()) throw py::value_error("one row for each prime");
+        return Poly::upload(ring, log_size, basis, words.data());
+      }))
+      .def_property_readonly("ring", &Poly::ring)
+      .def_property_readonly("basis", &Poly::basis)
+      .def_property_readonly("size", &Poly::size)
+      .def("select", &Poly::select)
+      .def("to", &Poly::to, WithoutGil())
+      .def("residues", [](const Poly& poly) {
+        Array<Word> words({poly.basis().size(), poly.size()});
+        poly.download(words.mutable_data());
+        return words;
+      });
+}
+
+void bind_arithmetic(py::module_& m) {
+  py::class_<Term>(m, "Term")
+      .def(py::init([](std::optional<Poly> x, Poly y, Word galois) {
+             return Term{std::move(x), std::move(y), {}, galois};
+           }),
+           "x"_a, "y"_a, "galois"_a = 1)
+      .def(py::init([](std::optional<Poly> x, Integer y, Word galois) {
+             return Term{std::move(x), std::nullopt, std::move(y), galois};
+           }),
+           "x"_a, "y"_a = 1, "galois"_a = 1);
+  py::class_<KeyUse>(m, "KeyUse")
+      .def(py::init([](const std::vector<std::pair<Poly, Poly>>& digits, Word galois,
+                       std::array<Sum, 2> addends) {
+        KeyUse use{{}, galois, std::move(addends)};
+        for (const auto& [b, a] : digits) use.key.push_back({b, a});
+        return use;
+      }));
+  m.def("ntt", ntt, WithoutGil());
+  m.def("inverse_ntt", inverse_ntt, WithoutGil());
+  m.def("sum_products", sum_products, "ring"_a, "basis"_a, "sums"_a, "factor"_a = 1, WithoutGil());
+  m.def("mod_up", mod_up, WithoutGil());
+  m.def("mod_switch", mod_switch, "polys"_a, "basis"_a, "factor"_a = 1, WithoutGil());
+  m.def("switch_keys", switch_keys, WithoutGil());
+  m.def("sample_uniform", sample_uniform, WithoutGil());
+  m.def("sample_small", sample_small, WithoutGil());
+  m.def("chacha20_block", [](const Seed& seed, Word counter, std::array<Word, 3> nonce) {
+    Word block[16];
+    chacha20_block(seed, counter, {{nonce[0], nonce[1], nonce[2]}}, block);
+    return py::bytes(reinterpret_cast<const char*>(block), sizeof block);
+  });
+}
+
+void bind_encoding(py::module_& m) {
+  m.def("roots_of_unity", [] { return Array<Complex>(kRootOrder, roots_of_unity().data()); });
+  m.def("from_coefficients", [](RingPtr ring, const Basis& basis, const Array<double>& rows) {
+    const int log_degree = log_length(rows, 2, 0, ring->log_n());
+    const py::gil_scoped_release release;
+    return from_coefficients(ring, basis, rows.data(), rows.shape(0), log_degree);
+  });
+  m.def("encode", [](RingPtr ring, const Basis& basis, const Array<Complex>& rows, double scale) {
+    const int log_slots = log_length(rows, 2, 0, ring->log_n() - 1);
+    const py::gil_scoped_release release;
+    return encode(ring, basis, rows.data(), rows.shape(0), log_slots, scale);
+  });
+  m.def("coefficients_to_slots", [](const Array<double>& coefficients) {
+    const int log_slots = log_length(coefficients, 1, 1, kMaxLogSize) - 1;
+    Array<Complex> slots(py::ssize_t{1} << log_slots);
+    coefficients_to_slots(coefficients.data(), log_slots, slots.mutable_data());
+    return slots;
+  });
+}
+
+}  // namespace
+}  // namespace fheaccel
+
+PYBIND11_MODULE(_native, m) {
+  fheaccel::bind_devices(m);
+  fheaccel::bind_ring(m);
+  fheaccel::bind_arithmetic(m);
+  fheaccel::bind_encoding(m);
+}

@@ -1,0 +1,153 @@
+// The one interface under all arithmetic: limbs and primes, and no scheme.
+//
+// A limb is an array of 2^log_size words in the back end's memory, aligned to 64 bytes and followed
+// by 64 readable bytes. Words are plain residues in [0, q). In the NTT domain, word i is the
+// polynomial's value at psi^(2 * bit_reverse(i) + 1), with psi as in twiddles.h.
+//
+// One call covers all limbs of all its polynomials. Calls take effect in the order they are made
+// and may return before they finish, but they keep no pointer into host memory or their arguments.
+// No output of a call overlaps one of its inputs. Every back end gives the same bits.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "kernels/modular.h"
+#include "kernels/sampling.h"
+
+namespace fheaccel {
+
+constexpr int kMinLogSize = 10;
+constexpr int kMaxLogSize = 16;
+
+// A device that is absent, out of memory or failing.
+struct DeviceFailure : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// out = factor * transform(in). `prime`, here and below, indexes the back end's list of primes.
+struct Transform {
+  const Word* in;
+  Word* out;
+  int prime;
+  Word factor;
+};
+
+// Base conversion with its NTT. For each coefficient, with y[s] the word of source s:
+//   quotient = (sum of y[s] * weight[s] + 2^(kQuotientBits - 1)) >> kQuotientBits
+//   z[t]     = sum of y[s] * matrix[t][s] + quotient * matrix[t][sources]   modulo target t's prime
+// and then out[t] = NTT(z[t]) + addend_factor * addend. Source words are below 2^30, but need not
+// be below a target's prime, and the weighted sum fits 64 bits. Zero weights leave the conversion
+// approximate.
+struct Conversion {
+  struct Source {
+    const Word* limb;
+    Word weight;
+  };
+  struct Target {
+    Word* out;
+    int prime;
+    const Word* addend;  // May be null.
+    Word addend_factor;
+  };
+  std::vector<Source> sources;
+  std::vector<Target> targets;
+  std::vector<Word> matrix;  // By rows of sources.size() + 1 residues.
+};
+constexpr int kQuotientBits = 56;
+
+// All element-wise arithmetic, automorphisms and key products, in the NTT domain:
+//   out[i] = factor * sum over terms of x[automorphism_source(i, galois)] * y[i >> y_shift]
+// A null x stands for 1, and a null y for `constant`. A sum of no terms is zero. The sums of one
+// prime stand together, and often share operands.
+struct Products {
+  struct Term {
+    const Word* x;
+    const Word* y;
+    Word galois;
+    Word constant;
+    int y_shift;
+  };
+  struct Sum {
+    Word* out;
+    int prime;
+    Word factor;
+    int first_term;
+    int term_count;
+  };
+  std::vector<Sum> sums;
+  std::vector<Term> terms;
+};
+
+// Word b + j * size / 4 is uniform_residue(words 4j to 4j + 3, q) of the ChaCha20 block with
+// counter b and nonce (stream, q, 0).
+struct UniformLimb {
+  Word* out;
+  int prime;
+  Word stream;
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // "cpu" or "cuda:N", and for people, what that is.
+  virtual std::string device() const = 0;
+  virtual std::string description() const = 0;
+
+  // Large slabs, which the runtime's pool divides. Allocation throws DeviceFailure; release waits
+  // for the work that is under way.
+  virtual void* allocate(size_t bytes) = 0;
+  virtual void release(void* slab, size_t bytes) noexcept = 0;
+
+  virtual void upload(Word* to, const Word* host, size_t words) = 0;
+  // Returns once the words have arrived.
+  virtual void download(Word* host, const Word* from, size_t words) = 0;
+  virtual void synchronize() = 0;
+
+  // These three take any log_size from kMinLogSize to the ring's: a shorter limb is a polynomial
+  // of the subring, whose twiddles are a prefix of the ring's. The others work on whole limbs.
+  virtual void ntt(int log_size, const std::vector<Transform>& limbs) = 0;
+  virtual void inverse_ntt(int log_size, const std::vector<Transform>& limbs) = 0;
+  virtual void convert(int log_size, const std::vector<Conversion>& conversions) = 0;
+
+  virtual void sum_products(const Products& products) = 0;
+
+  virtual void sample_uniform(const Seed& seed, const std::vector<UniformLimb>& limbs) = 0;
+  // Word b + j * size / 8 is small_sample(words 2j and 2j + 1) of the ChaCha20 block with counter
+  // b and nonce (0, 0, 1). There are at most kMaxThresholds thresholds.
+  virtual void sample_small(const Seed& seed, const std::vector<uint64_t>& thresholds,
+                            Word* out) = 0;
+};
+
+// Primes are below 2^30 and 1 modulo 2^(log_n + 1).
+struct RingShape {
+  int log_n;
+  std::vector<Word> primes;
+};
+
+// The instruction sets that this processor runs, best first.
+std::vector<std::string> cpu_instruction_sets();
+std::unique_ptr<Backend> make_cpu_backend(const RingShape& ring, int threads,
+                                          const std::string& instruction_set);
+
+struct CudaDevice {
+  std::string name;
+  size_t free_bytes;
+  size_t total_bytes;
+  std::string problem;  // Empty if our kernels run on it.
+};
+struct CudaStatus {
+  bool built;
+  std::vector<CudaDevice> devices;
+  std::string problem;  // Why there are no devices.
+};
+// Never throws.
+CudaStatus cuda_status();
+std::unique_ptr<Backend> make_cuda_backend(const RingShape& ring, int device);
+
+}  // namespace fheaccel

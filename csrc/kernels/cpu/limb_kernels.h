@@ -1,0 +1,63 @@
+// What one thread does to one limb, or part of one. There is a table for each instruction set.
+// Only plain structs cross this line, so that no inline function of the standard library is
+// compiled with instructions that the processor may lack.
+#pragma once
+
+#include <cstddef>
+
+#include "kernels/modular.h"
+#include "kernels/sampling.h"
+
+namespace fheaccel::cpu {
+
+struct Prime {
+  Word q;
+  Word montgomery_inverse;
+  const Word* twiddles;
+  const Word* companions;
+};
+
+constexpr int kMaxLanes = 16;
+constexpr int kMaxConvertTargets = 4;
+
+struct ConvertTarget {
+  Word* out;
+  const Prime* prime;
+  const Word* row;  // One constant for each source, in Montgomery form.
+};
+
+// An automorphism, a vector at a time. Output vector v reads the vector at word
+// sources[v] & -lanes, and reorders it by row sources[v] % lanes of `shuffles`.
+struct Permutation {
+  const Word* sources;
+  const Word* shuffles;
+};
+
+struct ProductTerm {
+  const Word* x;
+  const Word* y;
+  Permutation permutation;  // Null for the identity.
+  int y_shift;
+};
+
+struct LimbKernels {
+  int lanes;
+  // out = NTT(in) + addend_factor * addend, for words of `in` below 4q. `in` may be `out`.
+  void (*ntt)(const Prime&, int log_size, const Word* in, Word* out, const Word* addend,
+              Word addend_factor);
+  void (*inverse_ntt)(const Prime&, int log_size, const Word* in, Word* out, Word factor);
+  void (*quotient)(const Word* const* sources, const Word* weights, int count, int shift, Word* out,
+                   size_t begin, size_t end);
+  // Leaves words below 3q.
+  void (*convert)(const Word* const* sources, int count, const ConvertTarget* targets,
+                  int target_count, size_t size);
+  void (*sum_products)(const Prime&, const ProductTerm* terms, int count, Word factor, Word* out,
+                       size_t begin, size_t end);
+  void (*sample_uniform)(const Seed&, const Nonce&, Word q, Word* out, size_t size);
+  void (*sample_small)(const Seed&, const Nonce&, const uint64_t* thresholds, int count, Word* out,
+                       size_t size);
+};
+
+extern const LimbKernels kAvx512, kAvx2, kPortable, kPortable16;
+
+}  // namespace fheaccel::cpu

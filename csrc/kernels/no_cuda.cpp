@@ -1,0 +1,12 @@
+// Takes the place of cuda/ in a CPU-only build.
+#include "kernels/backend.h"
+
+namespace fheaccel {
+
+CudaStatus cuda_status() { return {false, {}, "this build is CPU-only: " FHEACCEL_NO_CUDA_REASON}; }
+
+std::unique_ptr<Backend> make_cuda_backend(const RingShape&, int) {
+  throw DeviceFailure(cuda_status().problem);
+}
+
+}  // namespace fheaccel

@@ -1,0 +1,106 @@
+#include "runtime/embedding.h"
+
+namespace fheaccel {
+namespace {
+
+constexpr int kFractionBits = 62;
+constexpr uint64_t kQuarterPi = 0x3243f6a8885a308d;  // Times 2^62.
+
+// The root for k in the first octant, by Taylor's series in fixed point.
+Complex octant_root(size_t k) {
+  const __int128 angle = __int128{kQuarterPi} * k / (kRootOrder / 8);
+  int64_t parts[2] = {0, 0};
+  int64_t term = int64_t{1} << kFractionBits;
+  for (int power = 0; term != 0; ++power) {
+    parts[power % 2] += power % 4 < 2 ? term : -term;
+    term = static_cast<int64_t>(term * angle >> kFractionBits) / (power + 1);
+  }
+  constexpr double kUnit = 1.0 / (int64_t{1} << kFractionBits);
+  return {parts[0] * kUnit, parts[1] * kUnit};
+}
+
+// Entry half + j serves butterfly j of the stage that joins runs of `half` slots. The parts are
+// kept apart so that the loops vectorise.
+struct StageTwiddles {
+  std::vector<double> real, imaginary;
+
+  StageTwiddles() : real(kRootOrder / 4), imaginary(kRootOrder / 4) {
+    for (size_t half = 1; half < real.size(); half *= 2) {
+      for (size_t j = 0, power = 1; j < half; ++j, power = power * 5 % (8 * half)) {
+        const Complex root = roots_of_unity()[power * (kRootOrder / (8 * half))];
+        real[half + j] = root.real();
+        imaginary[half + j] = root.imag();
+      }
+    }
+  }
+};
+
+template <bool kInverse>
+void butterflies(double* __restrict real, double* __restrict imaginary, size_t count, size_t half) {
+  static const StageTwiddles twiddles;
+  const double* __restrict c = &twiddles.real[half];
+  const double* __restrict s = &twiddles.imaginary[half];
+  for (size_t run = 0; run < count; run += 2 * half) {
+    double *re = real + run, *im = imaginary + run;
+    for (size_t j = 0; j < half; ++j) {
+      const double xr = re[j], xi = im[j], yr = re[j + half], yi = im[j + half];
+      if constexpr (kInverse) {
+        re[j] = xr + yr, im[j] = xi + yi;
+        re[j + half] = (xr - yr) * c[j] + (xi - yi) * s[j];
+        im[j + half] = (xi - yi) * c[j] - (xr - yr) * s[j];
+      } else {
+        const double tr = yr * c[j] - yi * s[j], ti = yr * s[j] + yi * c[j];
+        re[j] = xr + tr, im[j] = xi + ti;
+        re[j + half] = xr - tr, im[j + half] = xi - ti;
+      }
+    }
+  }
+}
+
+}  // namespace
+
+const std::vector<Complex>& roots_of_unity() {
+  static const std::vector<Complex> table = [] {
+    constexpr size_t kQuarter = kRootOrder / 4;
+    std::vector<Complex> roots(kRootOrder);
+    for (size_t k = 0; k <= kQuarter / 2; ++k) {
+      roots[k] = octant_root(k);
+      roots[kQuarter - k] = {roots[k].imag(), roots[k].real()};
+    }
+    for (size_t k = kQuarter; k < kRootOrder; ++k) {
+      roots[k] = {-roots[k - kQuarter].imag(), roots[k - kQuarter].real()};
+    }
+    return roots;
+  }();
+  return table;
+}
+
+void slots_to_coefficients(const Complex* slots, int log_slots, double* coefficients) {
+  const size_t count = size_t{1} << log_slots;
+  std::vector<double> real(count), imaginary(count);
+  for (size_t i = 0; i < count; ++i) real[i] = slots[i].real(), imaginary[i] = slots[i].imag();
+  for (size_t half = count / 2; half > 0; half /= 2) {
+    butterflies<true>(real.data(), imaginary.data(), count, half);
+  }
+  const double normaliser = 1.0 / count;
+  for (size_t i = 0; i < count; ++i) {
+    const size_t source = bit_reverse(i, log_slots);
+    coefficients[i] = real[source] * normaliser;
+    coefficients[count + i] = imaginary[source] * normaliser;
+  }
+}
+
+void coefficients_to_slots(const double* coefficients, int log_slots, Complex* slots) {
+  const size_t count = size_t{1} << log_slots;
+  std::vector<double> real(count), imaginary(count);
+  for (size_t i = 0; i < count; ++i) {
+    const size_t source = bit_reverse(i, log_slots);
+    real[i] = coefficients[source], imaginary[i] = coefficients[count + source];
+  }
+  for (size_t half = 1; half < count; half *= 2) {
+    butterflies<false>(real.data(), imaginary.data(), count, half);
+  }
+  for (size_t i = 0; i < count; ++i) slots[i] = {real[i], imaginary[i]};
+}
+
+}  // namespace fheaccel

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "kernels/backend.h"
+
+namespace fheaccel {
+
+// A back end's memory, handed out a limb at a time. Limbs have few sizes, so nothing fragments, and
+// once a computation has reached its peak nothing more is allocated. Kernels run in order, so a
+// limb may be reused as soon as the last call that reads it has been made.
+class Pool : public std::enable_shared_from_this<Pool> {
+ public:
+  explicit Pool(std::shared_ptr<Backend> backend) : backend_(std::move(backend)) {}
+  ~Pool();
+
+  // The limb keeps the pool alive.
+  std::shared_ptr<Word> take(int log_size);
+  size_t reserved_bytes() const;
+
+ private:
+  struct Slab {
+    void* memory;
+    size_t bytes;
+  };
+  struct SizeClass {
+    std::vector<Word*> free;
+    size_t limbs = 0;
+  };
+
+  void grow(int log_size);
+
+  std::shared_ptr<Backend> backend_;
+  mutable std::mutex mutex_;
+  std::vector<Slab> slabs_;
+  SizeClass classes_[kMaxLogSize + 1];
+};
+
+}  // namespace fheaccel

@@ -1,0 +1,120 @@
+#include "runtime/ring.h"
+
+#include <algorithm>
+
+namespace fheaccel {
+namespace {
+
+bool is_prime(Word q) {
+  for (Word divisor = 2; divisor * divisor <= q; ++divisor) {
+    if (q % divisor == 0) return false;
+  }
+  return q > 1;
+}
+
+}  // namespace
+
+Word Integer::modulo(Word q) const {
+  uint64_t residue = 0;
+  for (size_t i = magnitude.size(); i-- > 0;) residue = (residue << 32 | magnitude[i]) % q;
+  return negative && residue != 0 ? q - residue : residue;
+}
+
+RingShape Ring::validated(RingShape shape) {
+  if (shape.log_n < kMinLogSize || shape.log_n > kMaxLogSize) {
+    throw std::invalid_argument("ring degrees run from 2^10 to 2^16");
+  }
+  for (Word q : shape.primes) {
+    // Below 2^24, a prime's weight in a conversion's quotient would not fit a word.
+    if (q >> (kQuotientBits - 32) == 0 || q > kWordMask || q % (2u << shape.log_n) != 1 ||
+        !is_prime(q) || std::count(shape.primes.begin(), shape.primes.end(), q) > 1) {
+      throw std::invalid_argument("moduli must be distinct primes in (2^24, 2^30), 1 modulo 2N");
+    }
+  }
+  return shape;
+}
+
+Poly::Poly(RingPtr ring, int log_size, const Basis& basis)
+    : ring_(std::move(ring)), log_size_(log_size) {
+  if (log_size < kMinLogSize || log_size > ring_->log_n()) {
+    throw std::invalid_argument("a limb has from 2^10 to N words");
+  }
+  for (int prime : basis) add_limb(prime);
+}
+
+Poly Poly::upload(RingPtr ring, int log_size, const Basis& basis, const Word* words) {
+  const Poly poly(ring, log_size, basis);
+  for (int prime : basis) {
+    if (*std::max_element(words, words + poly.size()) >= ring->prime(prime)) {
+      throw std::invalid_argument("a residue is not below its prime");
+    }
+    ring->kernels()->upload(poly.limb(prime), words, poly.size());
+    words += poly.size();
+  }
+  return poly;
+}
+
+void Poly::download(Word* words) const {
+  for (int prime : basis_) {
+    ring_->kernels()->download(words, limb(prime), size());
+    words += size();
+  }
+}
+
+Word* Poly::limb(int prime) const {
+  if (vanishes_at(prime)) throw std::invalid_argument("only a sum can read a vanishing limb");
+  return shared_limb(prime).get();
+}
+
+Word* Poly::add_limb(int prime) {
+  add(prime, ring_->pool().take(log_size_));
+  return limbs_.back().get();
+}
+
+Poly Poly::select(const Basis& basis) const {
+  Poly selected(ring_, log_size_);
+  for (int prime : basis) selected.share_limb(prime, *this);
+  return selected;
+}
+
+Poly Poly::to(const RingPtr& ring) const {
+  if (ring->log_n() != ring_->log_n() || ring->primes() != ring_->primes()) {
+    throw std::invalid_argument("the rings differ");
+  }
+  if (ring == ring_ || (ring->device() == "cpu" && ring_->device() == "cpu")) {
+    Poly shared = *this;
+    shared.ring_ = ring;
+    return shared;
+  }
+  std::vector<Word> words(basis_.size() * size());
+  download(words.data());
+  return upload(ring, log_size_, basis_, words.data());
+}
+
+void Poly::require(const RingPtr& ring, int log_size) const {
+  if (ring != ring_ || log_size != log_size_) {
+    throw std::invalid_argument("a polynomial has the wrong ring or length");
+  }
+}
+
+size_t Poly::position(int prime) const {
+  return std::find(basis_.begin(), basis_.end(), prime) - basis_.begin();
+}
+
+const std::shared_ptr<Word>& Poly::shared_limb(int prime) const {
+  const size_t index = position(prime);
+  if (index == basis_.size()) {
+    throw std::invalid_argument("a polynomial has no limb " + std::to_string(prime));
+  }
+  return limbs_[index];
+}
+
+void Poly::add(int prime, std::shared_ptr<Word> limb) {
+  if (static_cast<size_t>(prime) >= ring_->primes().size() || has(prime)) {
+    throw std::invalid_argument("a basis names each of the ring's primes at most once");
+  }
+  limbs_.push_back(std::move(limb));
+  basis_.push_back(prime);
+}
+
+}  // namespace fheaccel

@@ -1,0 +1,100 @@
+// RNS polynomials, and the ring that holds their primes, back end and memory.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "kernels/backend.h"
+#include "runtime/pool.h"
+
+namespace fheaccel {
+
+// Indices into the ring's primes.
+using Basis = std::vector<int>;
+
+// An integer of any size.
+struct Integer {
+  bool negative = false;
+  std::vector<Word> magnitude{1};  // Lowest word first.
+
+  Word modulo(Word q) const;
+};
+
+class Ring {
+ public:
+  template <class MakeBackend>
+  Ring(RingShape shape, MakeBackend make_backend)
+      : shape_(validated(std::move(shape))),
+        backend_(make_backend(shape_)),
+        pool_(std::make_shared<Pool>(backend_)) {}
+
+  int log_n() const { return shape_.log_n; }
+  const std::vector<Word>& primes() const { return shape_.primes; }
+  Word prime(int index) const { return shape_.primes.at(index); }
+  Pool& pool() const { return *pool_; }
+  std::string device() const { return backend_->device(); }
+  std::string description() const { return backend_->description(); }
+
+  // The back end, for one call: `ring.kernels()->ntt(...)`. Other threads wait meanwhile.
+  struct Kernels {
+    std::unique_lock<std::mutex> lock;
+    Backend* backend;
+    Backend* operator->() const { return backend; }
+  };
+  Kernels kernels() const { return {std::unique_lock(mutex_), backend_.get()}; }
+
+ private:
+  static RingShape validated(RingShape shape);
+
+  RingShape shape_;
+  std::shared_ptr<Backend> backend_;
+  std::shared_ptr<Pool> pool_;
+  mutable std::mutex mutex_;
+};
+using RingPtr = std::shared_ptr<Ring>;
+
+// A limb for each prime of a basis. Limbs never change once written, so polynomials share them
+// freely. A polynomial shorter than the ring's lies in a subring: each of its NTT words stands for
+// a run of equal ones.
+class Poly {
+ public:
+  // Without limbs, or with unwritten ones.
+  Poly(RingPtr ring, int log_size, const Basis& basis = {});
+
+  static Poly upload(RingPtr ring, int log_size, const Basis& basis, const Word* words);
+  void download(Word* words) const;
+
+  const RingPtr& ring() const { return ring_; }
+  int log_size() const { return log_size_; }
+  size_t size() const { return size_t{1} << log_size_; }
+  const Basis& basis() const { return basis_; }
+
+  bool has(int prime) const { return position(prime) < basis_.size(); }
+  // Whether the limb is zero by construction, and has no memory.
+  bool vanishes_at(int prime) const { return !shared_limb(prime); }
+  Word* limb(int prime) const;
+
+  Word* add_limb(int prime);
+  void add_vanishing_limb(int prime) { add(prime, nullptr); }
+  void share_limb(int prime, const Poly& owner) { add(prime, owner.shared_limb(prime)); }
+
+  Poly select(const Basis& basis) const;
+  // Shares the limbs if both rings are on one CPU, and copies them otherwise.
+  Poly to(const RingPtr& ring) const;
+
+  // Throws unless this is a polynomial of `ring` with 2^log_size words to a limb.
+  void require(const RingPtr& ring, int log_size) const;
+
+ private:
+  size_t position(int prime) const;
+  const std::shared_ptr<Word>& shared_limb(int prime) const;
+  void add(int prime, std::shared_ptr<Word> limb);
+
+  RingPtr ring_;
+  int log_size_;
+  Basis basis_;
+  std::vector<std::shared_ptr<Word>> limbs_;
+};
+
+}  // namespace fheaccel
