@@ -1,0 +1,30 @@
+"""Fully homomorphic encryption on CPUs and GPUs. The names below are the whole public interface."""
+
+from fheaccel.api.ciphertext import Ciphertext
+from fheaccel.api.context import Context
+from fheaccel.api.files import load, save
+from fheaccel.api.keyset import EvaluationKeys
+from fheaccel.api.parties import Client, EncryptedBatch, Server
+from fheaccel.api.program import Program, compile
+from fheaccel.api.secret import PublicKey, SecretKey
+from fheaccel.api.spec import Spec
+from fheaccel.core.errors import FheError
+from fheaccel.core.params import Params
+
+__all__ = [
+    "Ciphertext",
+    "Client",
+    "Context",
+    "EncryptedBatch",
+    "EvaluationKeys",
+    "FheError",
+    "Params",
+    "Program",
+    "PublicKey",
+    "SecretKey",
+    "Server",
+    "Spec",
+    "compile",
+    "load",
+    "save",
+]

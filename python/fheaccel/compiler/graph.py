@@ -66,7 +66,9 @@ class Polynomial:
 
 @dataclass(frozen=True, eq=False)
 class Bootstrap:
-    pass
+    bound: float  # The largest magnitude going in.
+    is_complex: bool
+    level: int | None = None  # The most that it need leave.
 
 
 Operation: TypeAlias = (

@@ -69,26 +69,31 @@ class FactoredMatrix:
     def columns(self) -> int:
         return self.factors[0].columns
 
+    @property
+    def period(self) -> int:
+        return max(self.rows, self.columns)
+
     def apply(self, batch: Array) -> Array:
         return reduce(lambda values, factor: factor.apply(values), self.factors, batch)
 
     @cached_property
     def offsets(self) -> tuple[int, ...]:
         """The diagonals that are not zero; the cost of the map grows with their number."""
-        present = np.flatnonzero(np.bincount(self._entries()[0] + self._period // 2))
-        return tuple((present - self._period // 2).tolist())
+        present = np.flatnonzero(np.bincount(self._entries()[0] + self._cycle // 2))
+        return tuple((present - self._cycle // 2).tolist())
 
     def diagonals(self) -> Array:
         """One row for each offset. They take far more room than the factors, so none is kept."""
         offsets, positions, values = self._entries()
-        row_of_offset = np.zeros(self._period, np.int32)
+        row_of_offset = np.zeros(self._cycle, np.int32)
         row_of_offset[list(self.offsets)] = np.arange(len(self.offsets))
-        diagonals = np.zeros((len(self.offsets), max(self.rows, self.columns)))
+        diagonals = np.zeros((len(self.offsets), self.period))
         diagonals[row_of_offset[offsets], positions] = values
         return diagonals
 
     @property
-    def _period(self) -> int:
+    def _cycle(self) -> int:
+        """Offsets count modulo this."""
         return min(self.rows, self.columns)
 
     def _entries(self) -> tuple[Array, Array, Array]:
@@ -96,8 +101,8 @@ class FactoredMatrix:
         product = reduce(lambda done, step: step @ done, (f.to_sparse() for f in self.factors))
         product.sum_duplicates()
         entries = product.tocoo()
-        half = self._period // 2
-        offsets = ((entries.col - entries.row + half) & (self._period - 1)) - half
+        half = self._cycle // 2
+        offsets = ((entries.col - entries.row + half) & (self._cycle - 1)) - half
         if self.rows >= self.columns:
             return offsets, entries.row, entries.data
         # A wide matrix leaves partial sums in the slots congruent to their row.

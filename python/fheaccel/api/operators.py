@@ -1,0 +1,121 @@
+"""Python's operators as operations of the graph, for ciphertexts and for their stand-ins in a
+function that is being compiled."""
+
+from __future__ import annotations
+
+import numbers
+from abc import ABC, abstractmethod
+from typing import Any, Self
+
+import numpy as np
+
+from fheaccel.api.values import as_integer, as_vector, padded
+from fheaccel.compiler import graph
+from fheaccel.core.arrays import Plain
+from fheaccel.core.errors import InputError, MismatchError
+
+
+class Operators(ABC):
+    # Makes `array * x` call our reflected operator instead of looping over the array.
+    __array_ufunc__ = None
+
+    _length: int
+    _is_complex: bool
+
+    @abstractmethod
+    def _apply(
+        self, operation: graph.Operation, others: list[Self], length: int, is_complex: bool
+    ) -> Self: ...
+
+    @property
+    @abstractmethod
+    def slots(self) -> int: ...
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __bool__(self) -> bool:
+        raise InputError("an encrypted value cannot decide a branch; compute both sides instead")
+
+    def __add__(self, other: Any) -> Self:
+        if isinstance(other, Operators):
+            return self._with_ciphertext(graph.Add(), other)
+        return self._with_plain(graph.Add, other)
+
+    def __mul__(self, other: Any) -> Self:
+        if isinstance(other, Operators):
+            return self._with_ciphertext(graph.Multiply(), other)
+        return self._with_plain(graph.Scale, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Self:
+        return self * -1
+
+    def __sub__(self, other: Any) -> Self:
+        return self + -(other if isinstance(other, Operators) else self._vector(other))
+
+    def __rsub__(self, other: Any) -> Self:
+        return -self + other
+
+    def __truediv__(self, other: Any) -> Self:
+        if isinstance(other, Operators):
+            return other.__rtruediv__(self)
+        divisor = self._vector(other)
+        if not divisor.all():
+            raise InputError("division by zero; use a divisor without zeros")
+        return self * (1 / divisor)
+
+    def __rtruediv__(self, other: Any) -> Any:
+        raise InputError("cannot divide by an encrypted value; approximate 1 / x by a polynomial")
+
+    def __pow__(self, exponent: int) -> Self:
+        if as_integer(exponent, "an exponent") < 1:
+            raise InputError(f"the exponent is {exponent}; use a whole number from 1")
+        square, result = self, None
+        while True:
+            if exponent & 1:
+                result = square if result is None else result * square
+            if not (exponent := exponent >> 1):
+                assert result is not None
+                return result
+            square = square * square
+
+    def rotate(self, steps: int) -> Self:
+        """Moves each value `steps` slots to the left, cyclically over `slots`."""
+        return self._unary(graph.Rotate(as_integer(steps, "a rotation")))
+
+    def conjugate(self) -> Self:
+        return self._unary(graph.Conjugate())
+
+    def bootstrap(self, bound: float = 1.0, level: int | None = None) -> Self:
+        """The same values with `level` multiplications left, by default the parameters' depth.
+
+        `bound` is the largest magnitude among them; the error is in proportion to it.
+        """
+        if not (isinstance(bound, numbers.Real) and 0 < bound < np.inf):
+            raise InputError(f"bound is {bound!r}; use a positive number")
+        if level is not None and as_integer(level, "level") < 0:
+            raise InputError(f"level is {level}; use a whole number from 0")
+        return self._unary(graph.Bootstrap(float(bound), self._is_complex, level))
+
+    def _unary(self, operation: graph.Operation) -> Self:
+        return self._apply(operation, [], self._length, self._is_complex)
+
+    def _with_ciphertext(self, operation: graph.Operation, other: Operators) -> Self:
+        if not isinstance(other, type(self)):
+            raise MismatchError(
+                "a compiled function cannot use a ciphertext from outside; make it an argument"
+            )
+        length = max(self._length, other._length)
+        return self._apply(operation, [other], length, self._is_complex or other._is_complex)
+
+    def _with_plain(self, kind: type[graph.Add | graph.Scale], other: Any) -> Self:
+        values = self._vector(other)
+        plain: Plain = padded(values, self.slots) if values.ndim else values.item()
+        is_complex = self._is_complex or np.iscomplexobj(values)
+        return self._apply(kind(plain), [], max(self._length, values.size), is_complex)
+
+    def _vector(self, other: Any) -> Any:
+        return as_vector(other, self.slots, "the operand")

@@ -1,0 +1,81 @@
+"""What a client needs to know of a program."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fheaccel.api.values import as_numbers
+from fheaccel.compiler.graph import Port
+from fheaccel.compiler.planning import OUTPUT_SLACK
+from fheaccel.core import keys
+from fheaccel.core.arrays import Array
+from fheaccel.core.errors import InputError, RangeError
+from fheaccel.core.params import Params
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Spec:
+    """A program's parameters, layouts and list of keys, and none of its weights."""
+
+    params: Params
+    _program_id: str
+    _inputs: tuple[Port, ...]
+    _input_levels: tuple[tuple[int, ...], ...]
+    _outputs: tuple[Port, ...]
+    _keys: keys.KeyPlan
+    _peak_bytes: int
+
+    def __repr__(self) -> str:
+        shapes = (
+            " ".join(str(port.shape) for port in ports) for ports in (self._inputs, self._outputs)
+        )
+        return f"Spec({' -> '.join(shapes)}; {self.params})"
+
+    def _pack(self, inputs: Sequence[Any]) -> tuple[list[Array], bool]:
+        """Each port's slots, and whether the inputs had a batch dimension."""
+        if len(inputs) == 1 and len(self._inputs) > 1 and isinstance(inputs[0], tuple | list):
+            inputs = inputs[0]
+        if len(inputs) != len(self._inputs):
+            raise InputError(f"the program takes {len(self._inputs)} inputs, not {len(inputs)}")
+        arrays = [as_numbers(x, "the input") for x in inputs]
+        batched = arrays[0].shape != self._inputs[0].shape
+        batches = arrays if batched else [array[None] for array in arrays]
+        for array, batch, port in zip(arrays, batches, self._inputs, strict=True):
+            if (
+                batch.shape[1:] != port.shape
+                or batch.shape[:1] != batches[0].shape[:1]
+                or not batch.ndim
+            ):
+                raise InputError(
+                    f"the input has shape {array.shape}; the program was compiled for "
+                    f"(batch, {', '.join(map(str, port.shape))}), with one batch size for all inputs"
+                )
+            if np.iscomplexobj(batch) and not port.is_complex:
+                raise InputError("the input is complex; compile the program on complex examples")
+            if (largest := np.abs(batch).max()) > port.bound:
+                raise RangeError(
+                    f"the input reaches {largest:.6g}, too large for the calibrated range of "
+                    f"{port.bound:.6g}; preprocess it like the calibration data, or calibrate on "
+                    "inputs like it"
+                )
+        return [
+            port.pack(batch) for port, batch in zip(self._inputs, batches, strict=True)
+        ], batched
+
+    def _unpack(self, slots: Sequence[Array], batched: bool) -> Any:
+        """An array, or a tuple of them for several outputs."""
+        results = []
+        for port, packed in zip(self._outputs, slots, strict=True):
+            if not np.abs(packed).max() <= OUTPUT_SLACK * max(port.bound / abs(port.unit), 1):
+                raise RangeError(
+                    "the result has blown up, because some layer's values left their calibrated "
+                    "range; program.simulate names the layer, and calibrating on inputs like this "
+                    "one cures it"
+                )
+            result = port.unpack(packed if port.is_complex else packed.real)
+            results.append(result if batched else result[0])
+        return results[0] if len(results) == 1 else tuple(results)

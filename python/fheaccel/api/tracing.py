@@ -1,0 +1,151 @@
+"""Makes a graph of a Python function, by calling it on stand-ins that carry the examples."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from fheaccel.api.operators import Operators
+from fheaccel.api.values import as_numbers
+from fheaccel.compiler import graph
+from fheaccel.core.arrays import Array, next_power_of_two
+from fheaccel.core.errors import CompileError, FheError, InputError
+
+# Inputs may be this many times the largest example, and so may everything computed from them.
+_MARGIN = 2.0
+
+
+@dataclass(frozen=True, eq=False)
+class _Traced(Operators):
+    _graph: graph.Graph
+    _index: int
+    _examples: Array  # A row of slots for each.
+    _length: int
+    _is_complex: bool
+    _shifts: tuple[int, int] = (0, 0)  # The least and the greatest rotation that leads here.
+
+    @property
+    def slots(self) -> int:
+        return int(self._examples.shape[1])
+
+    def _apply(
+        self, operation: graph.Operation, others: list[Self], length: int, is_complex: bool
+    ) -> Self:
+        operands = [self, *others]
+        examples = _evaluate(operation, [x._examples for x in operands])
+        shifts = [shift for x in operands for shift in x._shifts]
+        if isinstance(operation, graph.Rotate):
+            shifts = [0, *(shift + operation.steps for shift in shifts)]
+        name = f"{type(operation).__name__.lower()} #{len(self._graph.nodes)}"
+        inputs = tuple(x._index for x in operands)
+        index = self._graph.add(_node(operation, inputs, examples, name, is_complex))
+        return replace(
+            self,
+            _index=index,
+            _examples=examples,
+            _length=length,
+            _is_complex=is_complex,
+            _shifts=(min(shifts), max(shifts)),
+        )
+
+    def _port(self) -> graph.Port:
+        bound = self._graph.nodes[self._index].bound
+        positions = np.arange(self._length)
+        return graph.Port(
+            (self._length,), (self._index,), self.slots, positions, 1.0, bound, self._is_complex
+        )
+
+
+def trace(function: Callable[..., Any], examples: Any, max_slots: int) -> graph.Graph:
+    batches = _batches(function, examples, max_slots)
+    # A first call without examples finds how few slots keep rotations from wrapping around, so
+    # that the function means what it would on ciphertexts with all the ring's slots.
+    _, results = _call(function, [batch[:0] for batch in batches], max_slots)
+    lengths = [len(x) for x in results] + [batch.shape[1] for batch in batches]
+    reach = max(x._shifts[1] - x._shifts[0] for x in results)
+    slots = min(next_power_of_two(max(lengths) + reach), max_slots)
+    traced, results = _call(function, batches, slots)
+    traced.outputs += [x._port() for x in results]
+    return traced
+
+
+def _batches(function: Callable[..., Any], examples: Any, max_slots: int) -> list[Array]:
+    several = isinstance(examples, tuple | list) and _required_arguments(function) > 1
+    if isinstance(examples, tuple) and len(examples) == 1:
+        several = True
+    batches = [
+        np.atleast_2d(as_numbers(x, "the example")) for x in (examples if several else [examples])
+    ]
+    for batch in batches:
+        if batch.ndim > 2 or batch.shape[1] > max_slots or len(batch) != len(batches[0]):
+            raise InputError(
+                f"examples have shape {batch.shape}; for each argument give a vector of at most "
+                f"{max_slots} values, or the same number of such rows"
+            )
+    return batches
+
+
+def _required_arguments(function: Callable[..., Any]) -> int:
+    parameters = inspect.signature(function).parameters.values()
+    if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
+        return 2
+    return sum(parameter.default is parameter.empty for parameter in parameters)
+
+
+def _call(
+    function: Callable[..., Any], batches: Sequence[Array], slots: int
+) -> tuple[graph.Graph, list[_Traced]]:
+    traced, arguments = graph.Graph(), []
+    for batch in batches:
+        examples = np.pad(batch, [(0, 0), (0, slots - batch.shape[1])])
+        is_complex = np.iscomplexobj(batch)
+        index = traced.add(_node(graph.Input(), (), examples, "input", is_complex))
+        arguments.append(_Traced(traced, index, examples, batch.shape[1], is_complex))
+    traced.inputs += [x._port() for x in arguments]
+    try:
+        returned = function(*arguments)
+    except FheError:
+        raise
+    except (TypeError, AttributeError) as error:
+        raise CompileError(
+            f"the function failed on ciphertexts ({error}); give an example for each argument, "
+            "and use only +, -, *, **, / by a constant, rotate, conjugate and bootstrap"
+        ) from error
+    results = list(returned) if isinstance(returned, tuple | list) else [returned]
+    if not results or not all(isinstance(x, _Traced) and x._graph is traced for x in results):
+        raise CompileError("the function must return ciphertexts computed from its arguments")
+    return traced, results
+
+
+def _node(
+    operation: graph.Operation,
+    inputs: tuple[int, ...],
+    examples: Array,
+    name: str,
+    is_complex: bool,
+) -> graph.Node:
+    largest = float(np.abs(examples).max(initial=0))
+    if not np.isfinite(largest):
+        raise CompileError(f"{name} overflows on the examples; scale the data down")
+    return graph.Node(
+        operation, inputs, examples.shape[1], _MARGIN * largest or 1.0, name, is_complex
+    )
+
+
+def _evaluate(operation: graph.Operation, operands: Sequence[Array]) -> Array:
+    match operation:
+        case graph.Add(constant):
+            return np.asarray(np.sum(operands, axis=0) + constant)
+        case graph.Scale(weight):
+            return np.asarray(operands[0] * weight)
+        case graph.Multiply():
+            return np.asarray(operands[0] * operands[1])
+        case graph.Rotate(steps):
+            return np.roll(operands[0], -steps, axis=1)
+        case graph.Conjugate():
+            return np.asarray(np.conj(operands[0]))
+    return operands[0]

@@ -1,0 +1,74 @@
+"""Checks the numbers that users hand in."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fheaccel.core.arrays import Array
+from fheaccel.core.errors import InputError, RangeError
+
+# Called with the fraction that is done, and the name of what is under way.
+Progress: TypeAlias = Callable[[float, str], None]
+
+
+def no_progress(fraction: float, name: str) -> None:
+    pass
+
+
+def as_numbers(values: Any, what: str) -> Array:
+    """A finite float64 or complex128 copy of a number, a sequence, an array or a tensor."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        values = values if values.is_complex() else values.double()
+    try:
+        array = np.asarray(values)
+        if array.dtype.kind == "O" and all(isinstance(x, numbers.Real) for x in array.flat):
+            array = array.astype(np.float64)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InputError(f"{what} must be a rectangular array of numbers: {error}") from error
+    if array.dtype.kind not in "biufc":
+        raise InputError(f"{what} must be numbers, not {type(values).__name__} of {array.dtype}")
+    if array.size == 0:
+        raise InputError(f"{what} is empty; give at least one number")
+    if not np.isfinite(array).all():
+        raise InputError(f"{what} contains NaN or infinity; replace those with finite numbers")
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def as_vector(values: Any, slots: int, what: str) -> Array:
+    array = as_numbers(values, what)
+    if array.ndim > 1:
+        raise InputError(f"{what} has shape {array.shape}; flatten it to one dimension")
+    if array.size > slots:
+        raise InputError(
+            f"{what} has {array.size} values, too many for {slots} slots; use more slots or a "
+            "larger log_n, or split the values over several ciphertexts"
+        )
+    return array
+
+
+def padded(vector: Array, slots: int) -> Array:
+    return np.pad(np.atleast_1d(vector), (0, slots - vector.size))
+
+
+def require_within(values: Array, max_value: float, what: str) -> None:
+    if (largest := np.abs(values).max()) > max_value:
+        raise RangeError(
+            f"{what} reaches {largest:.6g}, too large for max_value={max_value:g}; "
+            "raise max_value in the parameters, or scale the values down"
+        )
+
+
+def as_integer(value: Any, what: str) -> int:
+    if not isinstance(value, numbers.Integral):
+        raise InputError(f"{what} must be a whole number, not {value!r}")
+    return int(value)
+
+
+def require_type(value: Any, kind: type, what: str) -> None:
+    if not isinstance(value, kind):
+        raise InputError(f"{what} must be {kind.__name__}, not {type(value).__name__}")

@@ -1,0 +1,73 @@
+"""Slots to coefficients, raise the modulus, coefficients to slots, reduce."""
+
+from __future__ import annotations
+
+import math
+
+from fheaccel.circuits.bootstrap import dft, reduction
+from fheaccel.core import bootstrap_levels as sizes
+from fheaccel.core.bootstrap_levels import MESSAGE_RATIO, UpperLevels
+from fheaccel.core.chain import Chain, Level
+from fheaccel.schemes.ckks.evaluator import Combination, Evaluator, Value
+
+ANGLE = 2 * math.pi / MESSAGE_RATIO  # Of a message at its bound.
+# sin(ANGLE * m) / GAIN is m. On [-1, 1] the line nearest to m^3 is 3m/4, so this slope leaves a
+# quarter of the error that the tangent would.
+GAIN = ANGLE * (1 - ANGLE * ANGLE / 8)
+
+
+def bootstrap(ev: Evaluator, x: Value, level: Level, bound: float, is_complex: bool) -> Value:
+    """`x`, whose parts are at most `bound`, at `level`. A real x loses its imaginary noise."""
+    plan = UpperLevels.plan(ev.chain.log_n, x.slots, level.bits)
+    levels = reduction_levels(ev.chain, level, bound)
+    coefficients = _to_coefficients(ev, x, bound)
+    y = _to_slots(ev, _raise(ev, coefficients, plan), plan, levels[0])
+
+    conjugate = ev.conjugate(y)
+    parts = []
+    for unit in (1.0, 1j) if is_complex else (1.0,):
+        halves = [(y, unit.conjugate() / 2), (conjugate, unit / 2)]
+        part = ev.combine(Combination(terms=halves, constant=reduction.SHIFT), levels[0])
+        parts.append((reduction.sine(ev, part, levels).with_scale(level.scale), unit))
+    return ev.combine(Combination(terms=parts), level) if is_complex else parts[0][0]
+
+
+def reduction_levels(chain: Chain, output: Level, bound: float) -> tuple[Level, ...]:
+    """From the top. The sine's scale is the one at which the message has the output's."""
+    bottom = Level(output.bits, output.scale * bound / GAIN)
+    return chain.ladder(bottom, sizes.REDUCTION_STEPS)[::-1]
+
+
+def _to_coefficients(ev: Evaluator, x: Value, bound: float) -> Value:
+    groups = sizes.stage_groups(x.slots, sizes.TO_COEFFICIENTS_STAGES)
+    lowest = ev.params._levels[0]
+    step = (lowest.bits - sizes.BOTTOM_BITS) // sizes.TO_COEFFICIENTS_MATRICES
+    x = ev.lower(x, Level(sizes.BOTTOM_BITS + step * len(groups), lowest.scale))
+    bottom_scale = _bottom_modulus(ev) / (MESSAGE_RATIO * bound)
+    for left, group in zip(range(len(groups), 0, -1), groups, strict=True):
+        # The matrices share the change of scale, in powers of two until the last.
+        shift = math.frexp(bottom_scale / x.level.scale)[1] // left
+        scale = bottom_scale if left == 1 else math.ldexp(x.level.scale, shift)
+        x = ev.transform(x, dft.schedule(x.slots, group, False), Level(x.level.bits - step, scale))
+    return x
+
+
+def _raise(ev: Evaluator, x: Value, plan: UpperLevels) -> Value:
+    """With coefficients in [-1, 1], and back in the subring of x's slots."""
+    copies = ev.params.slots // x.slots
+    top = Level(plan.to_slots[0], _bottom_modulus(ev) * reduction.RADIUS * copies)
+    return ev.add_rotations(ev.raise_modulus(x, top), x.slots)
+
+
+def _to_slots(ev: Evaluator, x: Value, plan: UpperLevels, output: Level) -> Value:
+    between = map(Level, plan.to_slots[1:], (2.0**bits for bits in plan.scale_bits))
+    # Half the scale, which adding the conjugate doubles.
+    levels = [*between, Level(output.bits, output.scale / 2)]
+    groups = sizes.stage_groups(x.slots, sizes.TO_SLOTS_STAGES)[::-1]
+    for group, level in zip(groups, levels, strict=True):
+        x = ev.transform(x, dft.schedule(x.slots, group, True), level)
+    return x
+
+
+def _bottom_modulus(ev: Evaluator) -> int:
+    return ev.chain.modulus(ev.chain.basis(sizes.BOTTOM_BITS))

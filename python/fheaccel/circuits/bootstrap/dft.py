@@ -1,0 +1,76 @@
+"""The canonical embedding as sparse matrices, each a few stages of its FFT.
+
+Stage b adds to slot p, from the slot with bit b set, a product with exp(2 pi i * 5^p / 2^(b + 3)).
+The bit reversal is left out: it would cancel between the two directions, and the modular reduction
+between them treats each slot alone.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from fheaccel import _native as native
+from fheaccel.circuits import linear
+from fheaccel.core.arrays import Array
+from fheaccel.schemes.ckks.evaluator import Schedule
+
+
+@dataclass(frozen=True)
+class Stages:
+    slots: int
+    stages: range
+    inverse: bool
+
+    @property
+    def rows(self) -> int:
+        return self.slots
+
+    @property
+    def columns(self) -> int:
+        return self.slots
+
+    @property
+    def period(self) -> int:
+        return 1 << self.stages.stop
+
+    @property
+    def offsets(self) -> tuple[int, ...]:
+        stride = 1 << self.stages.start
+        # The longest stages wrap around, so their negative offsets are the positive ones.
+        first = 0 if self.period == self.slots else stride - self.period
+        return tuple(range(first, self.period, stride))
+
+    def diagonals(self) -> Array:
+        rows = np.arange(self.period)
+        columns = rows + np.array(self.offsets)[:, None]
+        if self.period == self.slots:
+            columns %= self.period
+        inside = (columns >= 0) & (columns < self.period)
+        columns %= self.period
+        if self.inverse:
+            entries = np.conj(self._entries(columns, rows)) / (1 << len(self.stages))
+        else:
+            entries = self._entries(rows, columns)
+        return np.where(inside, entries, 0)
+
+    def apply(self, batch: Array) -> Array:
+        tiled = np.tile(self.diagonals(), self.slots // self.period)
+        rotations = (np.roll(batch, -offset, axis=1) for offset in self.offsets)
+        return np.sum([d * rotated for d, rotated in zip(tiled, rotations, strict=True)], axis=0)
+
+    def _entries(self, rows: Array, columns: Array) -> Array:
+        """One path joins a column to a row, so each entry is a root of unity, and exact."""
+        roots = native.roots_of_unity()
+        powers = np.array([pow(5, p, len(roots)) for p in range(self.period)])[rows]
+        exponents = np.zeros(np.broadcast_shapes(rows.shape, columns.shape), np.int64)
+        for stage in self.stages:
+            exponents += (columns >> stage & 1) * powers * (len(roots) >> (stage + 3))
+        return np.asarray(roots[exponents % len(roots)])
+
+
+@cache
+def schedule(slots: int, stages: range, inverse: bool) -> Schedule:
+    return linear.schedule(Stages(slots, stages, inverse), recurring=True)

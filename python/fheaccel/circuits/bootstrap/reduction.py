@@ -1,0 +1,55 @@
+"""Reduction modulo 1, as sin(2 pi x) for x near an integer.
+
+The sine is cos(2 pi (x - 1/4)): a cosine of an eighth of that angle, and three double angles.
+Shifting x by the quarter first makes the cosine even, so it is a polynomial in T_2.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+
+import mpmath
+import numpy as np
+
+from fheaccel.circuits import polynomial
+from fheaccel.core.arrays import Reals
+from fheaccel.core.bootstrap_levels import DOUBLE_ANGLES, MESSAGE_RATIO, REDUCTION_STEPS
+from fheaccel.core.chain import Level
+from fheaccel.core.security import EPHEMERAL_WEIGHT
+from fheaccel.schemes.ckks.evaluator import Evaluator, Value
+
+# The integer is a rounded sum of weight + 1 values that are uniform in [-1/2, 1/2].
+LARGEST_INTEGER = (EPHEMERAL_WEIGHT + 1) // 2
+# The input is x / RADIUS + SHIFT, which lies in [-1, 1].
+RADIUS = LARGEST_INTEGER + 0.25 + 2 / MESSAGE_RATIO
+SHIFT = -0.25 / RADIUS
+
+_DEGREE = (1 << (len(REDUCTION_STEPS) - DOUBLE_ANGLES - 1)) - 1
+
+
+def sine(ev: Evaluator, x: Value, levels: Sequence[Level]) -> Value:
+    """`levels` runs from x's own down to the result's."""
+    square = polynomial.double_angle(ev, x, levels[1])
+    y = polynomial.evaluate(ev, square, cosine_coefficients(), levels[1:-DOUBLE_ANGLES])
+    for level in levels[-DOUBLE_ANGLES:]:
+        y = polynomial.double_angle(ev, y, level)
+    return y
+
+
+@cache
+def cosine_coefficients() -> Reals:
+    """Least squares at the integers, where all inputs lie, in arithmetic that every machine
+    rounds alike. An error counts by how much the double angles amplify it, and for somewhat less
+    at the integers that hardly ever occur."""
+    with mpmath.workprec(160):
+        rows, targets = [], []
+        for integer in range(-LARGEST_INTEGER, LARGEST_INTEGER + 1):
+            shifted = integer - mpmath.mpf(1) / 4
+            angle = 2 * mpmath.pi * shifted / 2**DOUBLE_ANGLES
+            weight = 1 / abs(mpmath.sin(angle)) / (1 + (mpmath.mpf(integer) / 10) ** 6)
+            position = 2 * mpmath.acos(shifted / RADIUS)
+            rows.append([weight * mpmath.cos(k * position) for k in range(_DEGREE + 1)])
+            targets.append(weight * mpmath.cos(angle))
+        solution = mpmath.lu_solve(mpmath.matrix(rows), mpmath.matrix(targets))
+        return np.array([float(coefficient) for coefficient in solution])

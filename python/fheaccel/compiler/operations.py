@@ -1,0 +1,57 @@
+"""Each operation of the graph as a circuit, on values that have their level's standard scale."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
+from fheaccel.circuits import bootstrap, linear, polynomial
+from fheaccel.compiler import graph
+from fheaccel.schemes.ckks.evaluator import Combination, Evaluator, Schedule, Value
+from fheaccel.schemes.ckks.simulator import Simulator
+
+_schedules: WeakKeyDictionary[graph.Linear, Schedule] = WeakKeyDictionary()
+
+
+def depth(operation: graph.Operation) -> int:
+    """The levels that an operation takes."""
+    match operation:
+        case graph.Scale(weight):
+            return 0 if isinstance(weight, float) and weight.is_integer() else 1
+        case graph.Multiply() | graph.Linear():
+            return 1
+        case graph.Polynomial(stages):
+            return sum(map(polynomial.depth, stages))
+    return 0
+
+
+def run(ev: Evaluator, operation: graph.Operation, inputs: Sequence[Value], level: int) -> Value:
+    """The result at `level`, from inputs that are at least the operation's depth above it."""
+    output = ev.params._levels[level]
+    match operation:
+        case graph.Bootstrap(bound, is_complex):
+            if isinstance(ev, Simulator):
+                return bootstrap.simulate(ev, inputs[0], output, bound, is_complex)
+            return bootstrap.bootstrap(ev, inputs[0], output, bound, is_complex)
+        case graph.Scale(weight):
+            return ev.combine(Combination(terms=[(inputs[0], weight)]), output)
+
+    levels = ev.params._levels[level : level + depth(operation) + 1][::-1]
+    lowered = {x: ev.lower(x, levels[0]) for x in dict.fromkeys(inputs)}
+    x, *others = (lowered[value] for value in inputs)
+    match operation:
+        case graph.Add(constant):
+            return ev.combine(Combination((), [(y, 1.0) for y in (x, *others)], constant), output)
+        case graph.Multiply():
+            return ev.combine(Combination([(x, others[0])]), output)
+        case graph.Rotate(steps):
+            return ev.rotate(x, steps)
+        case graph.Conjugate():
+            return ev.conjugate(x)
+        case graph.Linear(matrix):
+            if operation not in _schedules:
+                _schedules[operation] = linear.schedule(matrix)
+            return linear.multiply(ev, x, _schedules[operation], output)
+        case graph.Polynomial(stages, times_input):
+            return polynomial.compose(ev, x, stages, levels, times_input)
+    raise AssertionError(f"{operation} has no circuit")

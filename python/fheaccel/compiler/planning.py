@@ -1,0 +1,119 @@
+"""Chooses parameters for a graph, and works out what running it will need."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from fheaccel.compiler import operations
+from fheaccel.compiler.executor import execute
+from fheaccel.compiler.graph import Bootstrap, Graph
+from fheaccel.compiler.placement import Placement, place, total_depth
+from fheaccel.core import keys
+from fheaccel.core.errors import CompileError, ParameterError
+from fheaccel.core.params import Params
+from fheaccel.core.security import MAX_LOG_PQ
+from fheaccel.schemes.ckks.evaluator import Value
+from fheaccel.schemes.ckks.recorder import Recorder
+
+# A ReLU and the layer after it.
+_BOOTSTRAP_DEPTH = 14
+# How far beyond its calibrated bound a result is still taken for right. One that left a
+# polynomial's range is off by many orders of magnitude.
+OUTPUT_SLACK = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Needs:
+    keys: keys.KeyPlan
+    elapsed: tuple[float, ...]  # The cost of all before each step, and last of all the steps.
+    bootstrap_bytes: int  # Plaintexts that are always kept.
+    weight_bytes: int  # Plaintexts that are kept only where memory abounds.
+    working_bytes: int
+
+
+def plan(graph: Graph, params: Params | None) -> tuple[Params, Placement]:
+    """The cheapest of the plans with and without bootstrapping, unless `params` are given."""
+    if params is not None:
+        _check_fit(graph, params)
+    plans = [(each, place(graph, each)) for each in ([params] if params else _candidates(graph))]
+    if len(plans) > 1:
+        plans.sort(key=lambda plan: measure(*plan).elapsed[-1] * plan[0].slots)
+    return plans[0]
+
+
+def measure(params: Params, placement: Placement) -> Needs:
+    recorder = Recorder(params)
+    elapsed, live_limbs = [], [0]
+
+    def observe(index: int, values: Mapping[int, Value]) -> None:
+        elapsed.append(recorder.cost)
+        # A polynomial keeps some powers and partial sums, at several levels each.
+        step = placement.steps[index]
+        deep = (
+            isinstance(step.node.operation, Bootstrap) or operations.depth(step.node.operation) > 1
+        )
+        scratch = 12 * len(params._chain.primes) if deep else 0
+        live_limbs.append(2 * (scratch + sum(len(recorder.basis_of(x)) for x in values.values())))
+
+    steps = [[placement.steps[i] for i in port] for port in placement.inputs]
+    inputs = [[Value(None, params._levels[s.level], s.node.slots) for s in port] for port in steps]
+    execute(recorder, placement, inputs, observe)
+    encoded = [(schedule.recurring, size) for (schedule, _, _), size in recorder.encoded.items()]
+    return Needs(
+        recorder.keys,
+        (*elapsed, recorder.cost),
+        sum(size for recurring, size in encoded if recurring),
+        sum(size for recurring, size in encoded if not recurring),
+        recorder.scratch_bytes + (max(live_limbs) * 4 << params.log_n),
+    )
+
+
+def _max_value(graph: Graph) -> float:
+    return OUTPUT_SLACK * max(1.0, *(node.bound for node in graph.nodes))
+
+
+def _candidates(graph: Graph) -> list[Params]:
+    depth, max_value = total_depth(graph), _max_value(graph)
+    slots = max(node.slots for node in graph.nodes)
+    explicit = any(isinstance(node.operation, Bootstrap) for node in graph.nodes)
+    candidates = []
+    if not explicit:
+        with suppress(ParameterError):
+            params = Params.ckks(depth, max_value=max_value)
+            if params.slots < slots:
+                params = Params.ckks(depth, max_value=max_value, log_n=slots.bit_length())
+            candidates.append(params)
+    if explicit or depth > _BOOTSTRAP_DEPTH or not candidates:
+        try:
+            bootstrapped = Params.ckks(
+                min(depth, _BOOTSTRAP_DEPTH),
+                max_value=max_value,
+                log_n=max(MAX_LOG_PQ),
+                bootstrap=True,
+            )
+        except ParameterError as error:
+            largest = max(graph.nodes, key=lambda node: node.bound)
+            raise CompileError(
+                f"{largest.name} reaches {largest.bound:.3g}, too large for any parameters; "
+                "scale the data down"
+            ) from error
+        candidates.append(bootstrapped)
+    return candidates
+
+
+def _check_fit(graph: Graph, params: Params) -> None:
+    for node in graph.nodes:
+        if node.slots > params.slots:
+            raise CompileError(
+                f"{node.name} needs {node.slots} slots and the parameters have {params.slots}; "
+                "raise log_n"
+            )
+        if node.bound > params.max_value:
+            raise CompileError(
+                f"{node.name} reaches {node.bound:.3g}, above the parameters' max_value of "
+                f"{params.max_value:g}; raise max_value"
+            )
+        if isinstance(node.operation, Bootstrap) and not params.bootstrap:
+            raise CompileError("the function bootstraps; make the parameters with bootstrap=True")

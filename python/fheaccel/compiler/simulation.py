@@ -1,0 +1,61 @@
+"""Runs placed steps on cleartext, and names the layer where a value leaves its range."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from fheaccel.compiler.executor import execute
+from fheaccel.compiler.graph import Bootstrap, Node, Polynomial
+from fheaccel.compiler.placement import Placement
+from fheaccel.core.arrays import Array
+from fheaccel.core.errors import RangeError
+from fheaccel.core.params import Params
+from fheaccel.schemes.ckks.evaluator import Value
+from fheaccel.schemes.ckks.simulator import Simulator
+
+# Samples run in groups of about this many slots, which stay in cache.
+_GROUP_SLOTS = 1 << 16
+# The sine's error grows with the cube, so a bootstrap is still accurate this far beyond its bound.
+BOOTSTRAP_SLACK = 4
+
+
+def simulate(params: Params, placement: Placement, inputs: Sequence[Array]) -> list[Array]:
+    """Each port's slots, in and out, have the shape (ciphertexts, samples, slots)."""
+    ev = Simulator(params)
+    group = max(1, _GROUP_SLOTS // max(step.node.slots for step in placement.steps))
+    groups = [
+        _run(ev, placement, [port[:, first : first + group] for port in inputs], first)
+        for first in range(0, inputs[0].shape[1], group)
+    ]
+    return [np.concatenate(parts, axis=1) for parts in zip(*groups, strict=True)]
+
+
+def _run(ev: Simulator, placement: Placement, inputs: Sequence[Array], first: int) -> list[Array]:
+    def check(node: Node, x: Value, limit: float) -> None:
+        largest = np.abs(x.data).max(axis=1)
+        if not (largest <= limit).all():
+            sample = int(np.argmax(largest))
+            raise RangeError(
+                f"at {node.name}, sample {first + sample} is {largest[sample] / limit:.3g} times "
+                "the largest value allowed; add inputs like it to the calibration data"
+            )
+
+    def observe(index: int, values: Mapping[int, Value]) -> None:
+        node = placement.steps[index].node
+        limit = ev.params.max_value
+        if isinstance(node.operation, Polynomial):
+            limit = 1.0
+        elif isinstance(node.operation, Bootstrap):
+            limit = BOOTSTRAP_SLACK * node.operation.bound
+        for i in node.inputs:
+            check(node, values[i], limit)
+
+    levels = [[ev.params._levels[placement.steps[i].level] for i in p] for p in placement.inputs]
+    values = [list(map(ev.encrypt, port, at)) for port, at in zip(inputs, levels, strict=True)]
+    outputs = execute(ev, placement, values, observe)
+    for steps, port in zip(placement.outputs, outputs, strict=True):
+        for index, x in zip(steps, port, strict=True):
+            check(placement.steps[index].node, x, ev.params.max_value)
+    return [np.stack([x.data for x in port]) for port in outputs]

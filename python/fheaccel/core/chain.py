@@ -1,0 +1,127 @@
+"""The primes, and which of them make up each level.
+
+A 2^40 scale fits no word, so a level is not a prefix of one list. It is named by its nominal size
+in bits, a multiple of 5, and takes m main primes of 30 bits and t < 6 small primes of 25 bits with
+30m + 25t = bits. Rescaling drops some primes and adds others (Cheddar's rational rescaling).
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import TypeAlias
+
+MAIN_BITS = 30
+SMALL_BITS = 25
+
+Basis: TypeAlias = tuple[int, ...]  # Indices into Chain.primes.
+
+
+def prime_counts(bits: int) -> tuple[int, int]:
+    """Main and small primes. The first is negative for a few sizes below 100, which cannot be."""
+    small = -bits // 5 % 6
+    return (bits - SMALL_BITS * small) // MAIN_BITS, small
+
+
+def span(levels: Iterable[int]) -> tuple[int, int]:
+    """The main and small primes that these levels use between them."""
+    main, small = zip(*map(prime_counts, levels), strict=True)
+    return max(main), max(small)
+
+
+@dataclass(frozen=True)
+class Level:
+    bits: int
+    scale: float
+
+
+@dataclass(frozen=True)
+class Decomposition:
+    """How a key switch splits a polynomial of one basis."""
+
+    indices: tuple[int, ...]  # Of the digits, among the chain's.
+    digits: tuple[Basis, ...]
+    special: Basis
+    extended: Basis
+
+
+@dataclass(frozen=True)
+class Chain:
+    log_n: int
+    small: tuple[int, ...]
+    main: tuple[int, ...]
+    special: tuple[int, ...]  # A digit has as many primes.
+
+    @staticmethod
+    def generate(log_n: int, main: int, small: int, special: int) -> Chain:
+        # Special primes are the largest, so that no digit exceeds their product.
+        large = _large_primes(log_n, special + main)
+        return Chain(log_n, _small_primes(log_n)[:small], large[special:], large[:special])
+
+    @property
+    def primes(self) -> tuple[int, ...]:
+        """In this order every level is one contiguous window."""
+        return self.small[::-1] + self.main + self.special
+
+    def basis(self, bits: int) -> Basis:
+        main, small = prime_counts(bits)
+        assert 0 <= main <= len(self.main) and small <= len(self.small), f"no level of {bits} bits"
+        return tuple(range(len(self.small) - small, len(self.small) + main))
+
+    def special_basis(self, count: int) -> Basis:
+        first = len(self.small) + len(self.main)
+        return tuple(range(first, first + count))
+
+    def modulus(self, basis: Iterable[int]) -> int:
+        primes = self.primes
+        return math.prod(primes[index] for index in basis)
+
+    def ratio(self, source: Basis, target: Basis) -> float:
+        """What rescaling from one basis to the other divides by."""
+        return self.modulus(source) / self.modulus(target)
+
+    def ladder(self, bottom: Level, steps: Sequence[int]) -> tuple[Level, ...]:
+        """Levels, lowest first, where a product at each rescales to exactly the scale below.
+
+        Going up takes square roots, which damps the primes' deviations; going down would square
+        them at each step.
+        """
+        levels = [bottom]
+        for step in steps:
+            below = levels[-1]
+            ratio = self.ratio(self.basis(below.bits + step), self.basis(below.bits))
+            levels.append(Level(below.bits + step, math.sqrt(below.scale * ratio)))
+        return tuple(levels)
+
+    def decompose(self, basis: Basis) -> Decomposition:
+        groups = itertools.groupby(basis, lambda index: index // len(self.special))
+        digits = {index: tuple(primes) for index, primes in groups}
+        largest = max(map(self.modulus, digits.values()))
+        candidates = map(self.special_basis, range(1, len(self.special) + 1))
+        special = next(primes for primes in candidates if self.modulus(primes) >= largest)
+        return Decomposition(tuple(digits), tuple(digits.values()), special, basis + special)
+
+
+@cache
+def _is_prime(number: int) -> bool:
+    return all(number % divisor for divisor in range(3, math.isqrt(number) + 1, 2))
+
+
+def _primes_from(start: int, step: int) -> Iterator[int]:
+    return filter(_is_prime, itertools.count(start + 1, step))
+
+
+def _large_primes(log_n: int, count: int) -> tuple[int, ...]:
+    step = 2 << log_n
+    return tuple(itertools.islice(_primes_from((1 << MAIN_BITS) - step, -step), count))
+
+
+@cache
+def _small_primes(log_n: int) -> tuple[int, ...]:
+    """Alternately above and below 2^25, so that their products stay near the nominal size."""
+    step = 2 << log_n
+    pairs = zip(_primes_from(1 << SMALL_BITS, step), _primes_from((1 << SMALL_BITS) - step, -step))  # noqa: B905
+    return tuple(itertools.islice(itertools.chain.from_iterable(pairs), 5))

@@ -1,0 +1,134 @@
+"""Safetensors files with a version and checksums: written atomically, read a tensor at a time."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import secrets
+import struct
+import zlib
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from fheaccel.core.arrays import Array
+from fheaccel.core.errors import FileError
+
+FORMAT_VERSION = 1
+_DTYPES = {"int8": "I8", "int32": "I32", "int64": "I64", "uint32": "U32", "float64": "F64"}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Made only when it is written, so that large keys are never in memory twice."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    make: Callable[[], Array]
+
+
+def _checksum(data: Array | bytes) -> str:
+    return f"{zlib.crc32(data if isinstance(data, bytes) else data.data):08x}"
+
+
+def _header(contents: str, tensors: Mapping[str, Tensor], checksums: Mapping[str, str]) -> bytes:
+    metadata = {
+        "format": "fheaccel",
+        "version": str(FORMAT_VERSION),
+        "contents": contents,
+        "contents_checksum": _checksum(contents.encode()),
+        "checksums": json.dumps(checksums),
+    }
+    header: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for name, tensor in tensors.items():
+        start, end = end, end + math.prod(tensor.shape) * np.dtype(tensor.dtype).itemsize
+        entry = {
+            "dtype": _DTYPES[tensor.dtype],
+            "shape": tensor.shape,
+            "data_offsets": [start, end],
+        }
+        header[name] = entry
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return struct.pack("<Q", len(text)) + text
+
+
+def write(path: Path, contents: Any, tensors: Mapping[str, Tensor], private: bool) -> None:
+    """The library's own writer wants every tensor in memory at once, so this one streams."""
+    text = json.dumps(contents)
+    # The widest first, which keeps every tensor aligned.
+    tensors = dict(sorted(tensors.items(), key=lambda item: -np.dtype(item[1].dtype).itemsize))
+    checksums = dict.fromkeys(tensors, _checksum(b""))
+    target = Path(os.path.realpath(path))
+    draft = target.parent / f".fheaccel-{secrets.token_hex(8)}"
+    try:
+        if target.exists() and not target.is_file():
+            raise FileError(f"cannot write {path}: it is not a regular file; name another")
+        descriptor = os.open(
+            draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666
+        )
+        with open(descriptor, "wb") as file:
+            file.seek(len(_header(text, tensors, checksums)))
+            for name, tensor in tensors.items():
+                array = np.ascontiguousarray(tensor.make(), tensor.dtype)
+                checksums[name] = _checksum(array)
+                file.write(array.data)
+            file.seek(0)
+            file.write(_header(text, tensors, checksums))
+            file.flush()
+            os.fsync(descriptor)
+        draft.replace(target)
+    except OSError as error:
+        raise FileError(
+            f"cannot write {path}: {error.strerror}; check the folder, its permissions and its space"
+        ) from error
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+class Reader:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not path.is_file():
+            raise FileError(f"cannot read {path}: there is no such file; check the path")
+        try:
+            self._file = safe_open(path, framework="numpy")
+        except OSError as error:
+            raise FileError(f"cannot read {path}: {error}; check its permissions") from error
+        except SafetensorError as error:
+            raise self.damaged(f"it is cut short, or not a safetensors file ({error})") from error
+        metadata = self._file.metadata() or {}
+        if metadata.get("format") != "fheaccel":
+            raise FileError(f"{path} is not an fheaccel file; load only what fheaccel.save wrote")
+        if metadata.get("version") != str(FORMAT_VERSION):
+            raise FileError(
+                f"{path} has format version {metadata.get('version')}, and this release reads "
+                f"{FORMAT_VERSION}; upgrade fheaccel"
+            )
+        try:
+            if _checksum(metadata["contents"].encode()) != metadata["contents_checksum"]:
+                raise self.damaged("its description fails its checksum")
+            self.contents = json.loads(metadata["contents"])
+            self._checksums = dict(json.loads(metadata["checksums"]))
+        except (KeyError, ValueError, TypeError) as error:
+            raise self.damaged("its description is malformed") from error
+
+    def tensor(self, name: str) -> Array:
+        try:
+            array: Array = self._file.get_tensor(name)
+        except SafetensorError as error:
+            raise self.damaged(f"tensor {name} is missing") from error
+        if _checksum(array) != self._checksums.get(name):
+            raise self.damaged(f"tensor {name} fails its checksum")
+        return array
+
+    def damaged(self, cause: str) -> FileError:
+        return FileError(f"{self.path} is damaged: {cause}; copy or save it again")

@@ -1,0 +1,109 @@
+"""Choosing a device, and knowing how much memory it has."""
+
+from __future__ import annotations
+
+import numbers
+import os
+import re
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from fheaccel import _native as native
+from fheaccel.core.chain import Chain
+from fheaccel.core.errors import DeviceError, InputError
+
+_MAX_THREADS = 1024
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+_host_rings: WeakValueDictionary[tuple[Chain, int | None], native.Ring] = WeakValueDictionary()
+
+
+def default_threads() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def instruction_set() -> str:
+    supported = native.cpu_instruction_sets()
+    chosen = os.environ.get("FHEACCEL_CPU") or supported[0]
+    if chosen not in supported:
+        raise DeviceError(f"FHEACCEL_CPU is {chosen!r}; this processor runs {', '.join(supported)}")
+    return chosen
+
+
+def host_memory() -> int:
+    """Physical memory, or the container's share of it."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in map(Path, _CGROUP_LIMITS):
+        if os.access(path, os.R_OK) and (limit := path.read_text().strip()).isdigit():
+            limits.append(int(limit))
+    return min(limits)
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+
+
+def memory_of(device: str) -> int:
+    if device == "cpu":
+        return host_memory()
+    return native.cuda_status().devices[int(device.removeprefix("cuda:"))].free_bytes
+
+
+def require_memory(device: str, needed: int, what: str) -> None:
+    if needed > (available := memory_of(device)):
+        raise DeviceError(
+            f"{what} would take {format_bytes(needed)} of memory, and "
+            f"{'this machine' if device == 'cpu' else device} has {format_bytes(available)}; "
+            "use a larger machine, or a smaller model, depth or set of rotations"
+        )
+
+
+def choose_device(device: str, needed: int, what: str) -> str:
+    """The name, "cpu" or "cuda:N", of a device that exists and has room for `needed` bytes."""
+    match = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", str(device))
+    if match is None:
+        raise DeviceError(f"unknown device {device!r}; use 'auto', 'cpu', 'cuda' or 'cuda:N'")
+    if match[0] == "auto":
+        gpus = enumerate(native.cuda_status().devices)
+        usable = (f"cuda:{i}" for i, gpu in gpus if not gpu.problem and gpu.free_bytes >= needed)
+        chosen = next(usable, "cpu")
+    else:
+        chosen = "cpu" if match[0] == "cpu" else _cuda_device(int(match[1] or 0))
+    require_memory(chosen, needed, what)
+    return chosen
+
+
+def _cuda_device(index: int) -> str:
+    status = native.cuda_status()
+    if index < len(status.devices):
+        problem = status.devices[index].problem
+    else:
+        problem = status.problem or f"the last one here is cuda:{len(status.devices) - 1}"
+    if problem:
+        raise DeviceError(f"cannot use cuda:{index}: {problem}; choose the device 'cpu' or 'auto'")
+    return f"cuda:{index}"
+
+
+def check_threads(threads: int | None) -> int:
+    if threads is None:
+        return default_threads()
+    if not (isinstance(threads, numbers.Integral) and 1 <= threads <= _MAX_THREADS):
+        raise InputError(f"threads is {threads!r}; use a whole number from 1 to {_MAX_THREADS}")
+    return int(threads)
+
+
+def make_ring(chain: Chain, device: str, threads: int | None) -> native.Ring:
+    threads = check_threads(threads)
+    if device == "cpu":
+        return native.Ring.cpu(chain.log_n, chain.primes, threads, instruction_set())
+    return native.Ring.cuda(chain.log_n, chain.primes, int(device.removeprefix("cuda:")))
+
+
+def host_ring(chain: Chain, threads: int | None = None) -> native.Ring:
+    """Where keys and ciphertexts live outside a context."""
+    ring = _host_rings.get((chain, threads))
+    if ring is None:
+        ring = _host_rings[chain, threads] = make_ring(chain, "cpu", threads)
+    return ring

@@ -1,0 +1,61 @@
+"""A matrix's diagonals as plaintexts: encoded as they are needed, and kept if they will recur."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import TypeAlias
+
+import numpy as np
+
+from fheaccel import _native as native
+from fheaccel.core.chain import Basis
+from fheaccel.schemes.ckks.evaluator import GiantStep, Schedule
+
+# Giant steps are summed in batches with about this much plaintext, each reading the babies once.
+BATCH_BYTES = 256 << 20
+# Enough for the bootstraps of a few slot counts.
+DEFAULT_BUDGET = 2 << 30
+_SHORTEST_LIMB = 1024
+
+Batch: TypeAlias = list[tuple[GiantStep, list[native.Poly]]]
+
+
+def diagonal_bytes(schedule: Schedule, basis: Basis) -> int:
+    return 4 * max(2 * schedule.matrix.period, _SHORTEST_LIMB) * len(basis)
+
+
+def matrix_bytes(schedule: Schedule, basis: Basis) -> int:
+    return diagonal_bytes(schedule, basis) * len(schedule.matrix.offsets)
+
+
+class Plaintexts:
+    def __init__(self, ring: native.Ring, budget: int = DEFAULT_BUDGET, keep_all: bool = False):
+        self._ring, self._budget, self._keep_all = ring, budget, keep_all
+        self._kept: OrderedDict[tuple[Schedule, Basis, float], list[Batch]] = OrderedDict()
+
+    def batches(self, schedule: Schedule, basis: Basis, scale: float) -> Iterator[Batch]:
+        """The giant steps from last to first, each with a plaintext for each of its terms."""
+        if not (schedule.recurring or self._keep_all):
+            return self._encode(schedule, basis, scale)
+        key = schedule, basis, scale
+        batches = self._kept.pop(key, None) or list(self._encode(schedule, basis, scale))
+        self._kept[key] = batches
+        while sum(matrix_bytes(s, b) for s, b, _ in list(self._kept)) > self._budget:
+            self._kept.popitem(last=False)
+        return iter(batches)
+
+    def _encode(self, schedule: Schedule, basis: Basis, scale: float) -> Iterator[Batch]:
+        diagonals = schedule.matrix.diagonals()
+        batch: Batch = []
+        for giant in reversed(schedule.giants):
+            rows = np.roll(diagonals[[index for index, _ in giant.terms]], giant.rotation, axis=1)
+            batch.append((giant, native.encode(self._ring, basis, rows, scale)))
+            if (
+                sum(len(polys) for _, polys in batch) * diagonal_bytes(schedule, basis)
+                > BATCH_BYTES
+            ):
+                yield batch
+                batch = []
+        if batch:
+            yield batch

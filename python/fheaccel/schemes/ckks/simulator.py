@@ -1,0 +1,100 @@
+"""The evaluator on cleartext, with the noise that ciphertexts would have.
+
+A value's data has a row of slots for each sample. Noise is given by its deviation in one
+coefficient; a slot's real and imaginary parts each sum 2 * slots of those, at half weight.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from fheaccel.core.arrays import Array, Plain
+from fheaccel.core.chain import Basis, Level
+from fheaccel.core.params import Params
+from fheaccel.core.security import ERROR_WIDTH
+from fheaccel.schemes.ckks.evaluator import Combination, Evaluator, Schedule, Value
+
+_ROUNDING = math.sqrt(1 / 12)
+_POOL_SIZE = 1 << 20
+
+
+class Simulator(Evaluator):
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        self._random = np.random.default_rng(0)
+        # Drawing fresh normals would take most of a simulation's time.
+        self._pool = self._random.standard_normal(_POOL_SIZE)
+        self._rescaling = _ROUNDING * math.sqrt(1 + 2 / 3 * (1 << params.log_n))
+
+    def encrypt(self, values: Array, level: Level) -> Value:
+        return Value(self._noisy(values, ERROR_WIDTH, level), level, values.shape[1])
+
+    def perturb(self, values: Array, deviation: float) -> Array:
+        noise = self._normal(values.shape)
+        if np.iscomplexobj(values):
+            noise = noise + 1j * self._normal(values.shape)
+        return np.asarray(values + deviation * noise)
+
+    def rescaling_noise(self, level: Level, slots: int) -> float:
+        return self._rescaling * math.sqrt(slots) / level.scale
+
+    def switching_noise(self, level: Level, slots: int) -> float:
+        split = self.chain.decompose(self.chain.basis(level.bits))
+        digits = sum(self.chain.ratio(digit, split.special) ** 2 for digit in split.digits)
+        product = _ROUNDING * ERROR_WIDTH * math.sqrt(digits * (1 << self.params.log_n))
+        return math.hypot(product, self._rescaling) * math.sqrt(slots) / level.scale
+
+    def _combine(
+        self, combination: Combination, source: Basis, scale: float, level: Level, slots: int
+    ) -> Array:
+        total = self._plain(combination.constant, scale, slots)
+        for x, y in combination.products:
+            total = total + x.data * y.data
+        for x, weight in combination.terms:
+            total = total + x.data * self._plain(weight, scale / x.level.scale, slots)
+        assert isinstance(total, np.ndarray)
+        rescaled = source != self.chain.basis(level.bits)
+        return self._noisy(total, self._rescaling, level) if rescaled else total
+
+    def _automorphism(self, x: Value, galois: int, steps: int | None) -> Array:
+        moved = np.conj(x.data) if steps is None else np.roll(x.data, -steps, axis=1)
+        return self.perturb(moved, self.switching_noise(x.level, x.slots))
+
+    def _transform(self, x: Value, schedule: Schedule, scale: float, level: Level) -> Array:
+        matrix = schedule.matrix
+        noise = self.switching_noise(x.level, x.slots) if schedule.babies else 0.0
+        product = matrix.apply(self.perturb(x.data, noise))
+        # Only the sum of a wide matrix's partial sums matters, so the first takes it all.
+        product = np.pad(product, [(0, 0), (0, max(matrix.columns - matrix.rows, 0))])
+        size = float(np.sqrt(np.mean(np.abs(x.data) ** 2)))
+        encoding = _ROUNDING * math.sqrt(matrix.period * len(matrix.offsets)) * size / scale
+        rescaling = self.rescaling_noise(level, product.shape[1])
+        return self.perturb(product, math.hypot(encoding, rescaling))
+
+    def _raise_modulus(self, x: Value, level: Level) -> Array:
+        raise AssertionError("a bootstrap is simulated whole, by circuits.bootstrap.simulate")
+
+    def _shorten(self, x: Value, slots: int) -> Value:
+        return Value(x.data[:, :slots], x.level, slots)
+
+    def _plain(self, value: Plain, scale: float, slots: int) -> Plain:
+        if not isinstance(value, np.ndarray):
+            return (
+                complex(np.round(value * scale)) / scale
+                if isinstance(value, complex)
+                else (round(value * scale) / scale)
+            )
+        encoded = self.perturb(value, _ROUNDING * math.sqrt(len(value)) / scale)
+        return np.tile(encoded, slots // len(value))
+
+    def _noisy(self, values: Array, width: float, level: Level) -> Array:
+        return self.perturb(values, width * math.sqrt(values.shape[1]) / level.scale)
+
+    def _normal(self, shape: tuple[int, ...]) -> Array:
+        count = math.prod(shape)
+        if count > _POOL_SIZE // 2:
+            return self._random.standard_normal(shape)
+        start = self._random.integers(_POOL_SIZE - count)
+        return self._pool[start : start + count].reshape(shape)
