@@ -1,0 +1,38 @@
+# Adds the CUDA back end to fheaccel_core.
+
+# Machine code for the A100 and H100, and PTX that the driver compiles for anything newer.
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 80-virtual)
+endif()
+# Shared, so that a process with PyTorch in it has one runtime.
+set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
+enable_language(CUDA)
+find_package(CUDAToolkit 13 REQUIRED)
+
+target_sources(fheaccel_core PRIVATE
+  csrc/kernels/cuda/convert.cu
+  csrc/kernels/cuda/cuda_backend.cpp
+  csrc/kernels/cuda/ntt.cu
+  csrc/kernels/cuda/products.cu
+  csrc/kernels/cuda/sampling.cu
+  csrc/kernels/cuda/status.cpp
+  csrc/kernels/cuda/stream.cpp)
+set_target_properties(fheaccel_core PROPERTIES
+  CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}"
+  CUDA_RUNTIME_LIBRARY Shared
+  CUDA_STANDARD 17
+  CUDA_VISIBILITY_PRESET hidden)
+target_compile_options(fheaccel_core PRIVATE
+  $<$<COMPILE_LANGUAGE:CUDA>:--compress-mode=none -Xptxas=--warn-on-spills,--warn-on-local-memory-usage>)
+target_link_libraries(fheaccel_core PRIVATE CUDA::cudart)
+
+if(TARGET _native)
+  # A wheel carries the runtime library, so that it imports where there is no toolkit. The copy that
+  # pip installs for PyTorch comes first; the toolkit's, which CMake appends, serves editable builds.
+  set_target_properties(_native PROPERTIES
+    CUDA_RUNTIME_LIBRARY Shared
+    BUILD_RPATH "$ORIGIN/../nvidia/cu${CUDAToolkit_VERSION_MAJOR}/lib;$ORIGIN")
+  add_custom_command(TARGET _native POST_BUILD
+    COMMAND ${CMAKE_COMMAND} -E copy $<TARGET_FILE:CUDA::cudart>
+            $<TARGET_FILE_DIR:_native>/libcudart.so.${CUDAToolkit_VERSION_MAJOR})
+endif()

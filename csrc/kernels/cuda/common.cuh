@@ -1,0 +1,63 @@
+// What the kernels share: modular arithmetic, wide accesses, and the shape of a launch.
+#pragma once
+
+#include "kernels/cuda/kernels.h"
+#include "kernels/cuda/stream.h"
+
+namespace fheaccel::cuda {
+
+// From [0, 2 * bound) to [0, bound): if the difference wraps, it is the larger.
+__device__ __forceinline__ Word reduce_once(Word x, Word bound) { return min(x, x - bound); }
+
+// x / R modulo q, below x / R + q.
+__device__ __forceinline__ Word divide_by_r(uint64_t x, const Modulus& m) {
+  return (x + uint64_t{Word(x) * m.minus_inverse} * m.q) >> 32;
+}
+
+// x * w / R in [0, 2q), for any x and w < q.
+__device__ __forceinline__ Word multiply(Word x, Word w, const Modulus& m) {
+  return divide_by_r(uint64_t{x} * w, m);
+}
+
+// The same residue below R * q, which leaves room in 64 bits for kProductsPerFold more products.
+__device__ __forceinline__ uint64_t fold(uint64_t sum, const Modulus& m) {
+  return uint64_t{Word(sum >> 32)} * m.r + Word(sum);
+}
+constexpr int kProductsPerFold = 12;
+
+// The compiler cannot tell that a pointer read from a table is to global memory.
+template <class T>
+__device__ __forceinline__ T* global(T* pointer) {
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
+// Consecutive words that move in as few instructions as their alignment allows.
+template <int kCount>
+struct alignas(kCount < 4 ? 4 * kCount : 16) Run {
+  Word words[kCount];
+
+  __device__ __forceinline__ Word& operator[](int i) { return words[i]; }
+  __device__ __forceinline__ Word operator[](int i) const { return words[i]; }
+  static __device__ __forceinline__ Run load(const Word* from) {
+    return *reinterpret_cast<const Run*>(from);
+  }
+  __device__ __forceinline__ void store(Word* to) const { *reinterpret_cast<Run*>(to) = *this; }
+};
+
+// A grid has 2^log_tiles consecutive blocks for each job. It is flat because a call may have more
+// limbs than a grid's second dimension holds.
+__device__ __forceinline__ Word job_index(int log_tiles) { return blockIdx.x >> log_tiles; }
+__device__ __forceinline__ Word tile_index(int log_tiles) {
+  return blockIdx.x & ((1 << log_tiles) - 1);
+}
+
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), cudaStream_t stream, size_t blocks, int threads,
+            const Arguments&... arguments) {
+  if (blocks == 0) return;
+  const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), 0, stream, nullptr, 0};
+  check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+}  // namespace fheaccel::cuda

@@ -1,0 +1,71 @@
+#include "kernels/cuda/stream.h"
+
+#include <algorithm>
+#include <cstring>
+#include <string>
+
+#include "kernels/backend.h"
+
+namespace fheaccel::cuda {
+
+void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Or the next library to ask would take the error for its own.
+  if (status == cudaErrorMemoryAllocation) {
+    throw DeviceFailure("the GPU is out of memory; free some, use fewer keys, or use the CPU");
+  }
+  throw DeviceFailure(std::string("CUDA failed: ") + cudaGetErrorString(status));
+}
+
+DeviceScope::DeviceScope(int device) : device_(device) {
+  check(cudaGetDevice(&previous_));
+  if (device_ != previous_) check(cudaSetDevice(device_));
+}
+
+DeviceScope::~DeviceScope() {
+  if (device_ != previous_) cudaSetDevice(previous_);
+}
+
+DeviceMemory allocate_device_memory(size_t bytes) {
+  void* memory;
+  check(cudaMalloc(&memory, bytes));
+  return DeviceMemory(static_cast<std::byte*>(memory));
+}
+
+Stream::Stream() {
+  cudaStream_t stream;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  stream_.reset(stream);
+  for (Segment& segment : segments_) {
+    void* memory;
+    check(cudaMallocHost(&memory, kSegmentBytes));
+    segment.memory.reset(static_cast<std::byte*>(memory));
+    cudaEvent_t event;
+    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+    segment.drained.reset(event);
+  }
+}
+
+Stream::~Stream() { cudaStreamSynchronize(*this); }
+
+void Stream::upload(void* to, const void* host, size_t bytes) {
+  for (size_t done = 0, count; done < bytes; done += count, used_ += count) {
+    if (used_ == kSegmentBytes) next_segment();
+    count = std::min(bytes - done, kSegmentBytes - used_);
+    std::byte* pinned = segments_[segment_].memory.get() + used_;
+    std::memcpy(pinned, static_cast<const std::byte*>(host) + done, count);
+    check(cudaMemcpyAsync(static_cast<std::byte*>(to) + done, pinned, count, cudaMemcpyHostToDevice,
+                          *this));
+  }
+}
+
+void Stream::synchronize() const { check(cudaStreamSynchronize(*this)); }
+
+void Stream::next_segment() {
+  check(cudaEventRecord(segments_[segment_].drained.get(), *this));
+  segment_ = (segment_ + 1) % segments_.size();
+  used_ = 0;
+  check(cudaEventSynchronize(segments_[segment_].drained.get()));
+}
+
+}  // namespace fheaccel::cuda
