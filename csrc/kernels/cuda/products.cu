@@ -8,6 +8,7 @@ namespace {
 constexpr int kWords = 4;  // for each thread
 constexpr int kLogTile = 10;
 constexpr int kThreads = (1 << kLogTile) / kWords;
+constexpr int kResidentBlocks = 6;  // Aiming at the full eight, ptxas spills on sm_80.
 using Four = Run<kWords>;
 
 // An automorphism keeps aligned runs together: four words are one read, and a warp's are coalesced.
@@ -32,7 +33,7 @@ __device__ __forceinline__ Four read_y(const Products::Term& term, Word first) {
   return {pair[0], pair[0], pair[1], pair[1]};
 }
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
     sum_products(const SumJob* __restrict__ jobs, const Products::Term* __restrict__ terms,
                  int log_n) {
   const SumJob job = jobs[job_index(log_n - kLogTile)];

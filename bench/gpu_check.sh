@@ -1,0 +1,79 @@
+#!/usr/bin/env bash
+# Checks the CUDA back end on a real GPU, in stages that are each stopped before 9 minutes.
+#
+#   bench/gpu_check.sh [STAGE ...]      by default all of them, in this order:
+#
+#   build                               into build/gpu_check, with no network
+#   compare                             CUDA against Python integers and the CPU
+#   memcheck racecheck synccheck initcheck      the kernel tests under compute-sanitizer
+#   bench                               python -m bench --device cuda
+#
+# PYTHON names the interpreter, which must have the build, run and test requirements already.
+# Logs go to OUT, by default build/gpu_check/logs.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+all_stages=(build compare memcheck racecheck synccheck initcheck bench)
+python=${PYTHON:-python3}
+site=$PWD/build/gpu_check/site
+logs=${OUT:-build/gpu_check/logs}
+export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH}
+
+fail() {
+  echo "gpu_check: $*" >&2
+  exit 1
+}
+
+limited() { timeout --verbose --kill-after=5 520 "$@"; }
+
+# Without this the tests would fall back to the virtual GPU, or skip, and pass.
+require_gpu() {
+  [[ -d $site/fheaccel ]] || fail "run the build stage first"
+  "$python" - <<'PYTHON'
+import sys
+from fheaccel._native import cuda_status
+
+status = cuda_status()
+if problem := status.problem or status.devices[0].problem:
+    sys.exit(f"gpu_check: no usable GPU: {problem}")
+print("cuda:0 is", status.devices[0].name)
+PYTHON
+}
+
+run_stage() {
+  [[ $1 == build ]] || require_gpu
+  case $1 in
+    build)
+      FHEACCEL_CUDA=1 limited "$python" -m pip install --no-build-isolation --no-deps --no-index \
+        --upgrade --target "$site" .
+      ;;
+    compare) limited "$python" -m pytest -m "" --durations=5 tests/test_cuda.py ;;
+    bench) limited "$python" -m bench --device cuda ;;
+    *)
+      command -v compute-sanitizer || fail "put the CUDA toolkit's compute-sanitizer on PATH"
+      FHEACCEL_TEST_DEVICE=cuda limited compute-sanitizer --tool "$1" --error-exitcode 1 \
+        "$python" -m pytest -q tests/test_kernels.py -k cuda
+      ;;
+  esac
+}
+
+(($#)) || set -- "${all_stages[@]}"
+for stage; do
+  [[ " ${all_stages[*]} " == *" $stage "* ]] || fail "no stage '$stage'; choose from ${all_stages[*]}"
+done
+
+# One failure does not hide the later stages' results: time on a GPU is scarce.
+mkdir -p "$logs"
+failed=()
+for stage; do
+  SECONDS=0
+  set +e
+  (set -e; run_stage "$stage") 2>&1 | tee "$logs/$stage.log"
+  status=$?
+  set -e
+  ((status == 0)) && result=passed || result=FAILED
+  echo "gpu_check: $stage $result in $SECONDS s"
+  ((status == 0)) || failed+=("$stage")
+  [[ $stage$result != buildFAILED ]] || break
+done
+((${#failed[@]} == 0)) || fail "failed: ${failed[*]}; see $logs"

@@ -1,0 +1,210 @@
+"""CUDA gives the CPU's bits: on a real GPU where there is one, and otherwise on the virtual GPU."""
+
+import functools
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fheaccel as fa
+from fheaccel import _native as native
+from fheaccel._native import Poly, Ring, Term
+from test_kernels import FEW, PRIMES, SEED
+
+TESTS = Path(__file__).parent
+STATUS = native.cuda_status()
+HAS_GPU = bool(STATUS.devices) and not STATUS.devices[0].problem
+pytestmark = pytest.mark.skipif(not STATUS.built, reason=STATUS.problem)
+
+
+def virtual_gpu(*options):
+    if shutil.which("nvcc") is None or platform.machine() != "x86_64":
+        pytest.skip("the virtual GPU needs nvcc on PATH and an x86-64 processor")
+    return [sys.executable, TESTS / "vgpu" / "run", *options]
+
+
+def run_python(launcher, *arguments):
+    environment = os.environ | {"FHEACCEL_TEST_DEVICE": "cuda"}
+    command = [*launcher, sys.executable, *arguments]
+    result = subprocess.run(command, env=environment, cwd=TESTS, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def run_pytest(launcher, *arguments):
+    report = run_python(launcher, "-m", "pytest", "-qx", "-m", "", *arguments)
+    assert " passed" in report and " skipped" not in report, report
+
+
+def on_a_gpu(test):
+    """Where there is no GPU, the test runs again in a process that has the virtual one."""
+    if HAS_GPU or os.environ.get("FHEACCEL_TEST_DEVICE") == "cuda":
+        return test
+
+    @functools.wraps(test)
+    def relaunch(**_):
+        name = os.environ["PYTEST_CURRENT_TEST"].removesuffix(" (call)").split("::")[1]
+        run_pytest(virtual_gpu(), f"{__file__}::{name}")
+
+    return relaunch
+
+
+@pytest.fixture
+def same_bits(tmp_path):
+    def same_bits(first, second):
+        fa.save(first, tmp_path / "first")
+        fa.save(second, tmp_path / "second")
+        return (tmp_path / "first").read_bytes() == (tmp_path / "second").read_bytes()
+
+    return same_bits
+
+
+def test_kernels_match_python_integers():
+    run_pytest([] if HAS_GPU else virtual_gpu(), "test_kernels.py", "-k", "cuda")
+
+
+@on_a_gpu
+def test_every_operation_at_full_size(same_bits):
+    params, rng = fa.Params.ckks(depth=16, log_n=16), np.random.default_rng(0)
+    secret = fa.SecretKey(params)
+    keys = secret.evaluation_keys(rotations=[3])
+    a, b, w = rng.uniform(-1, 1, (3, params.slots)) + 1j * rng.uniform(-1, 1, (3, params.slots))
+    inputs = secret.encrypt(a), secret.public_key().encrypt(b), secret.encrypt(a[:8], slots=8)
+    operations = {
+        "add": (lambda x, y, s: x + y, a + b),
+        "subtract": (lambda x, y, s: x - y, a - b),
+        "add a constant": (lambda x, y, s: x + (0.5 - 2j), a + (0.5 - 2j)),
+        "add a vector": (lambda x, y, s: x + w, a + w),
+        "times an integer": (lambda x, y, s: x * -3, a * -3),
+        "times a constant": (lambda x, y, s: x * 0.3j, a * 0.3j),
+        "times a vector": (lambda x, y, s: x * w, a * w),
+        "times a short vector": (lambda x, y, s: s * w[:8], (a * w)[:8]),
+        "multiply, across levels": (lambda x, y, s: (x * y) ** 2 + x, (a * b) ** 2 + a),
+        "rotate": (lambda x, y, s: x.rotate(3), np.roll(a, -3)),
+        "conjugate": (lambda x, y, s: x.conjugate(), a.conj()),
+    }
+    contexts = fa.Context(keys, "cpu", threads=1), fa.Context(keys, "cuda")
+    assert contexts[1].device == "cuda:0"
+    operands = [[x.to(context) for x in inputs] for context in contexts]
+    for name, (operation, expected) in operations.items():
+        on_cpu, on_cuda = (operation(*these).cpu() for these in operands)
+        assert same_bits(on_cpu, on_cuda), name
+        assert np.abs(secret.decrypt(on_cuda) - expected).max() < 2**-14, name
+
+
+@pytest.mark.parametrize("slots, unit", [(512, 1j), (16, 1)], ids=["full complex", "sparse real"])
+@on_a_gpu
+def test_bootstrap(same_bits, slots, unit):
+    secret = fa.SecretKey(fa.Params.ckks(depth=2, log_n=10, bootstrap=True, insecure=True))
+    keys = secret.evaluation_keys()
+    values = np.array([1, unit]) @ np.random.default_rng(0).uniform(-0.5, 0.5, (2, slots))
+    x = secret.encrypt(values, slots=slots)
+    on_cpu, on_cuda = (
+        x.to(fa.Context(keys, device, threads=1)).bootstrap().cpu() for device in ("cpu", "cuda")
+    )
+    assert same_bits(on_cpu, on_cuda)
+    assert np.abs(secret.decrypt(on_cuda) - values).max() < 2**-14
+
+
+@pytest.mark.slow
+@on_a_gpu
+def test_small_residual_network(same_bits):
+    torch = pytest.importorskip("torch")
+    nn = torch.nn
+
+    class Residual(nn.Sequential):
+        def forward(self, x):
+            return x + super().forward(x)
+
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Conv2d(2, 4, 3, stride=2, padding=1),
+        Residual(nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU()),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(4, 3),
+    ).eval()
+    images = torch.randn(32, 2, 8, 8)
+    params = fa.Params.ckks(depth=14, log_n=10, bootstrap=True, insecure=True)
+    program = fa.compile(model, images, params=params)
+    assert program.bootstraps > 0
+    client = fa.Client(program.spec)
+    keys, x = client.evaluation_keys(), client.encrypt(images[:1])
+    on_cpu, on_cuda = (fa.Server(program, keys, device, threads=1)(x) for device in ("cpu", "cuda"))
+    assert same_bits(on_cpu, on_cuda)
+    assert np.abs(client.decrypt(on_cuda) - model(images[:1]).detach().numpy()).max() < 0.02
+
+
+@on_a_gpu
+def test_uploads_may_run_far_ahead_of_the_device():
+    ring, rng = Ring.cuda(16, PRIMES, 0), np.random.default_rng(0)
+    words = rng.integers(0, min(PRIMES), (3, len(PRIMES), 1 << 16), np.uint32)
+    polys = [Poly(ring, range(len(PRIMES)), rows) for rows in words]
+    assert np.array_equal([poly.residues() for poly in polys], words)
+
+
+@on_a_gpu
+def test_a_call_may_outgrow_the_tables_of_calls_under_way():
+    x = native.sample_uniform(Ring.cuda(10, PRIMES, 0), FEW, SEED, 0)
+    (total,) = native.sum_products(x.ring, FEW, [[Term(x, i) for i in range(12_000)]])
+    primes = np.array([[PRIMES[i]] for i in FEW])
+    assert np.array_equal(total.residues(), x.residues() * np.int64(sum(range(12_000))) % primes)
+
+
+@on_a_gpu
+def test_a_device_that_is_not_there_is_named():
+    with pytest.raises(fa.FheError, match="there is no cuda:99"):
+        Ring.cuda(10, PRIMES, 99)
+
+
+def test_without_a_gpu_the_cpu_is_used_and_the_reason_given(monkeypatch):
+    if "VGPU_SEED" in os.environ:
+        pytest.skip("the virtual GPU cannot be hidden")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    script = """if True:
+        import fheaccel as fa
+        keys = fa.SecretKey(fa.Params.ckks(depth=1)).evaluation_keys()
+        print(fa.Context(keys).device)
+        try:
+            fa.Context(keys, "cuda")
+        except fa.FheError as error:
+            print(error)
+    """
+    device, error = run_python([], "-c", script).splitlines()
+    assert device == "cpu"
+    assert "NVIDIA driver" in error
+
+
+def test_running_out_of_memory_raises_and_leaves_the_device_usable():
+    script = """if True:
+        from test_cuda import *
+        ring, polys = Ring.cuda(16, PRIMES, 0), []
+        with pytest.raises(fa.FheError, match="out of memory"):
+            for _ in range(100):
+                polys.append(Poly(ring, FEW, np.ones((3, 1 << 16))))
+        del polys[1:]
+        assert native.sum_products(ring, FEW, [[Term(polys[0], 7)]])[0].residues().min() == 7
+    """
+    run_python(virtual_gpu("--memory", "0.03"), "-c", script)
+
+
+def test_a_call_is_one_launch_a_pass_with_no_bank_conflicts_or_wasted_sectors(tmp_path):
+    script = """if True:
+        from test_cuda import *
+        x = native.sample_uniform(Ring.cuda(16, PRIMES, 0), range(4), SEED, 0)
+        moved = native.sum_products(x.ring, range(4), [[Term(x, x, 5)]])
+        native.mod_switch(moved, range(2))[0].residues()
+    """
+    run_python(virtual_gpu("--counters", tmp_path / "counts.json"), "-c", script)
+    counts = json.loads((tmp_path / "counts.json").read_text())
+    assert [kernel["launches"] for kernel in counts.values()] == [1] * 7
+    assert sum(kernel["shared_requests"] for kernel in counts.values()) > 0
+    for name, kernel in counts.items():
+        assert kernel["bank_conflicts"] == 0, name
+        assert 32 * kernel["sectors"] <= kernel["global_bytes"], name
