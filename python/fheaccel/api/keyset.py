@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Protocol
@@ -44,14 +44,15 @@ class EvaluationKeys:
         )
 
 
-def general_plan(params: Params, rotations: Iterable[int]) -> keys.KeyPlan:
+def general_plan(params: Params, rotations: Sequence[int]) -> keys.KeyPlan:
     """Products, conjugation and these rotations at every level, and any bootstrap."""
     recorder = Recorder(params)
     recorder.keys |= _bootstrap_plan(params) if params.bootstrap else {}
     for index, level in enumerate(params._levels):
         x = Value(None, level, params.slots)
-        for operation in (graph.Conjugate(), *map(graph.Rotate, rotations)):
-            operations.run(recorder, operation, [x], index)
+        recorder.conjugate(x)
+        for steps in rotations:
+            recorder.rotate(x, steps)
         if index > 0:
             operations.run(recorder, graph.Multiply(), [x, x], index - 1)
     return recorder.keys

@@ -11,7 +11,7 @@ import numpy as np
 
 from fheaccel.api.values import as_integer, as_vector, padded
 from fheaccel.compiler import graph
-from fheaccel.core.arrays import Plain
+from fheaccel.core.arrays import Array, Plain
 from fheaccel.core.errors import InputError, MismatchError
 
 
@@ -40,12 +40,12 @@ class Operators(ABC):
     def __add__(self, other: Any) -> Self:
         if isinstance(other, Operators):
             return self._with_ciphertext(graph.Add(), other)
-        return self._with_plain(graph.Add, other)
+        return self._with_plain(graph.Add, self._vector(other))
 
     def __mul__(self, other: Any) -> Self:
         if isinstance(other, Operators):
             return self._with_ciphertext(graph.Multiply(), other)
-        return self._with_plain(graph.Scale, other)
+        return self._with_plain(graph.Scale, self._vector(other))
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -54,10 +54,10 @@ class Operators(ABC):
         return self * -1
 
     def __sub__(self, other: Any) -> Self:
-        return self + -(other if isinstance(other, Operators) else self._vector(other))
+        return self.__add__(-(other if isinstance(other, Operators) else self._vector(other)))
 
     def __rsub__(self, other: Any) -> Self:
-        return -self + other
+        return (-self).__add__(other)
 
     def __truediv__(self, other: Any) -> Self:
         if isinstance(other, Operators):
@@ -65,7 +65,7 @@ class Operators(ABC):
         divisor = self._vector(other)
         if not divisor.all():
             raise InputError("division by zero; use a divisor without zeros")
-        return self * (1 / divisor)
+        return self._with_plain(graph.Scale, self._vector(1 / divisor))
 
     def __rtruediv__(self, other: Any) -> Any:
         raise InputError("cannot divide by an encrypted value; approximate 1 / x by a polynomial")
@@ -111,11 +111,10 @@ class Operators(ABC):
         length = max(self._length, other._length)
         return self._apply(operation, [other], length, self._is_complex or other._is_complex)
 
-    def _with_plain(self, kind: type[graph.Add | graph.Scale], other: Any) -> Self:
-        values = self._vector(other)
+    def _with_plain(self, kind: type[graph.Add | graph.Scale], values: Array) -> Self:
         plain: Plain = padded(values, self.slots) if values.ndim else values.item()
         is_complex = self._is_complex or np.iscomplexobj(values)
         return self._apply(kind(plain), [], max(self._length, values.size), is_complex)
 
-    def _vector(self, other: Any) -> Any:
+    def _vector(self, other: Any) -> Array:
         return as_vector(other, self.slots, "the operand")

@@ -52,7 +52,7 @@ class Spec:
             ):
                 raise InputError(
                     f"the input has shape {array.shape}; the program was compiled for "
-                    f"(batch, {', '.join(map(str, port.shape))}), with one batch size for all inputs"
+                    f"(batch, {', '.join(map(str, port.shape))}), with the same batch throughout"
                 )
             if np.iscomplexobj(batch) and not port.is_complex:
                 raise InputError("the input is complex; compile the program on complex examples")

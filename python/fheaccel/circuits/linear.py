@@ -29,7 +29,7 @@ def schedule(matrix: Matrix, recurring: bool = False) -> Schedule:
     splits = [(offsets + shift) % w - shift for w in widths for shift in (0, w // 2)]
     babies = min(splits, key=cost).tolist()
 
-    terms = defaultdict(list, {0: []})
+    terms: dict[int, list[tuple[int, int]]] = defaultdict(list, {0: []})
     for index, (offset, baby) in enumerate(zip(matrix.offsets, babies, strict=True)):
         terms[offset - baby].append((index, baby))
     order = sorted(terms, key=lambda rotation: (rotation < 0, rotation))

@@ -151,7 +151,7 @@ def _kind(operation: Operation) -> Hashable:
             return tuple(stage.tobytes() for stage in stages), times_input
         case Bootstrap():
             return Bootstrap, operation.is_complex
-    return type(operation), operations.depth(operation)
+    return type(operation).__name__, operations.depth(operation)
 
 
 def _refresh(node: Node, index: int) -> Node:
@@ -162,7 +162,8 @@ def _with_bootstraps(
     graph: Graph, refreshed: list[tuple[int, ...]]
 ) -> tuple[list[Node], tuple[tuple[int, ...], ...], tuple[tuple[int, ...], ...]]:
     nodes: list[Node] = []
-    first, latest = {}, {}  # Where each of the graph's nodes is computed, and last refreshed.
+    first: dict[int, int] = {}  # Where each of the graph's nodes is computed,
+    latest: dict[int, int] = {}  # and where it was last refreshed.
     for index, (node, stale) in enumerate(zip(graph.nodes, refreshed, strict=True)):
         for i in stale:
             nodes.append(_refresh(graph.nodes[i], latest[i]))

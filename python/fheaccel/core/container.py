@@ -87,7 +87,7 @@ def write(path: Path, contents: Any, tensors: Mapping[str, Tensor], private: boo
         draft.replace(target)
     except OSError as error:
         raise FileError(
-            f"cannot write {path}: {error.strerror}; check the folder, its permissions and its space"
+            f"cannot write {path}: {error.strerror}; check the folder's permissions and space"
         ) from error
     finally:
         with suppress(OSError):
@@ -100,7 +100,7 @@ class Reader:
         if not path.is_file():
             raise FileError(f"cannot read {path}: there is no such file; check the path")
         try:
-            self._file = safe_open(path, framework="numpy")
+            self._file: Any = safe_open(path, framework="numpy")
         except OSError as error:
             raise FileError(f"cannot read {path}: {error}; check its permissions") from error
         except SafetensorError as error:

@@ -15,7 +15,7 @@ from fheaccel.core.errors import DeviceError, InputError
 _MAX_THREADS = 1024
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
-_host_rings: WeakValueDictionary[tuple[Chain, int | None], native.Ring] = WeakValueDictionary()
+_host_rings: WeakValueDictionary[Chain, native.Ring] = WeakValueDictionary()
 
 
 def default_threads() -> int:
@@ -101,9 +101,9 @@ def make_ring(chain: Chain, device: str, threads: int | None) -> native.Ring:
     return native.Ring.cuda(chain.log_n, chain.primes, int(device.removeprefix("cuda:")))
 
 
-def host_ring(chain: Chain, threads: int | None = None) -> native.Ring:
+def host_ring(chain: Chain) -> native.Ring:
     """Where keys and ciphertexts live outside a context."""
-    ring = _host_rings.get((chain, threads))
+    ring = _host_rings.get(chain)
     if ring is None:
-        ring = _host_rings[chain, threads] = make_ring(chain, "cpu", threads)
+        ring = _host_rings[chain] = make_ring(chain, "cpu", None)
     return ring

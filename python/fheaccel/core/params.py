@@ -120,7 +120,8 @@ class _Shape:
 
     def cost(self) -> float:
         limbs = self.main + self.small
-        return key_switch_cost(limbs, math.ceil(limbs / self.special), self.special) * 2**self.log_n
+        digits = math.ceil(limbs / self.special)
+        return key_switch_cost(limbs, digits, self.special) * (1 << self.log_n)
 
     def chain(self) -> Chain:
         return Chain.generate(self.log_n, self.main, self.small, self.special)

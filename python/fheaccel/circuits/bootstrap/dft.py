@@ -59,7 +59,7 @@ class Stages:
     def apply(self, batch: Array) -> Array:
         tiled = np.tile(self.diagonals(), self.slots // self.period)
         rotations = (np.roll(batch, -offset, axis=1) for offset in self.offsets)
-        return np.sum([d * rotated for d, rotated in zip(tiled, rotations, strict=True)], axis=0)
+        return np.asarray(sum(d * rotated for d, rotated in zip(tiled, rotations, strict=True)))
 
     def _entries(self, rows: Array, columns: Array) -> Array:
         """One path joins a column to a row, so each entry is a root of unity, and exact."""

@@ -1,0 +1,3 @@
+from fheaccel.cli import main
+
+main()

@@ -1,0 +1,54 @@
+"""Options and output that the commands share. Results go to standard output, all else to error."""
+
+import resource
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+from rich import progress as bars
+from rich.console import Console
+
+from fheaccel.api.values import Progress
+
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
+DeviceOption = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+ThreadsOption = Annotated[
+    int | None, typer.Option(help="CPU threads that evaluate.", show_default="all cores")
+]
+
+results = Console(markup=False, highlight=False, soft_wrap=True)
+messages = Console(markup=False, highlight=False, soft_wrap=True, stderr=True)
+
+
+@contextmanager
+def progress_bar(title: str) -> Iterator[Progress]:
+    """A bar on a terminal, and a line for each tenth in a log."""
+    if not messages.is_terminal:
+        tenths = set()
+
+        def log(fraction: float, name: str) -> None:
+            if int(10 * fraction) not in tenths:
+                tenths.add(int(10 * fraction))
+                messages.print(f"{title} {fraction:4.0%}  {name}")
+
+        yield log
+        return
+    columns = (
+        bars.TextColumn(f"{title:<7}"),
+        bars.BarColumn(),
+        bars.TaskProgressColumn(),
+        bars.TimeElapsedColumn(),
+        bars.TimeRemainingColumn(),
+        bars.TextColumn("{task.description}", markup=False),
+    )
+    with bars.Progress(*columns, console=messages) as bar:
+        task = bar.add_task("", total=1.0)
+        yield lambda fraction, name: bar.update(task, completed=fraction, description=name)
+
+
+def peak_memory() -> int:
+    """This process's largest resident size, in bytes."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
