@@ -68,6 +68,9 @@ ORDER_FAULTS = {
 
 @pytest.fixture(scope="module")
 def build(tmp_path_factory):
+    if "release 13." not in subprocess.check_output(["nvcc", "--version"], text=True):
+        pytest.skip("the virtual GPU stands in for CUDA 13, and nvcc is of another release")
+
     @functools.cache
     def build(name, *flags):
         program = tmp_path_factory.mktemp("vgpu") / name
