@@ -69,9 +69,9 @@ class BuildWithCMake(build_ext):
 
 
 setup(
-    packages=[*find_packages("python"), "fheaccel.models"],
+    packages=[*find_packages("python"), "fheaccel.models", "fheaccel.models.assets"],
     package_dir={"": "python", "fheaccel.models": "models"},
-    package_data={"fheaccel": ["py.typed", "*.pyi"], "fheaccel.models": ["assets/*"]},
+    package_data={"fheaccel": ["py.typed", "*.pyi"], "fheaccel.models.assets": ["*"]},
     ext_modules=[Extension("fheaccel._native", sources=[])],
     cmdclass={"build_ext": BuildWithCMake},
 )

@@ -99,11 +99,19 @@ struct Multiplier {
 
 FHEACCEL_INLINE Multiplier multiplier_for(Word w, Word q) { return {w, shoup_companion(w, q)}; }
 
+// Keeps the compiler from spreading a difference over its uses, which costs more instructions.
+FHEACCEL_INLINE Vec computed_once(Vec v) {
+#if (FHEACCEL_LANES == 16 && defined(__AVX512F__)) || (FHEACCEL_LANES == 8 && defined(__AVX2__))
+  asm("" : "+v"(v));
+#endif
+  return v;
+}
+
 // From any x to [0, 2q).
 FHEACCEL_INLINE Vec multiply(Vec x, const Multiplier& w, Vec q) {
   const Vec quotient =
       upper_words(multiply_even(x, w.companion), multiply_even(odd_lanes(x), w.odd_companion));
-  return x * w.value - quotient * q;
+  return computed_once(x * w.value - quotient * q);
 }
 
 // A 64-bit sum in each lane of products below 2^30 * q. It holds kCapacity of them, and half as
