@@ -69,7 +69,12 @@ class BuildWithCMake(build_ext):
 
 
 setup(
-    packages=[*find_packages("python"), "fheaccel.models", "fheaccel.models.assets"],
+    # python/fheaccel/models is a link, there for type checkers.
+    packages=[
+        *find_packages("python", exclude=["fheaccel.models*"]),
+        "fheaccel.models",
+        "fheaccel.models.assets",
+    ],
     package_dir={"": "python", "fheaccel.models": "models"},
     package_data={"fheaccel": ["py.typed", "*.pyi"], "fheaccel.models.assets": ["*"]},
     ext_modules=[Extension("fheaccel._native", sources=[])],

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import numbers
 from abc import ABC, abstractmethod
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -51,7 +51,7 @@ class Operators(ABC):
     __rmul__ = __mul__
 
     def __neg__(self) -> Self:
-        return self * -1
+        return self.__mul__(-1)
 
     def __sub__(self, other: Any) -> Self:
         return self.__add__(-(other if isinstance(other, Operators) else self._vector(other)))
@@ -61,13 +61,13 @@ class Operators(ABC):
 
     def __truediv__(self, other: Any) -> Self:
         if isinstance(other, Operators):
-            return other.__rtruediv__(self)
+            other.__rtruediv__(self)
         divisor = self._vector(other)
         if not divisor.all():
             raise InputError("division by zero; use a divisor without zeros")
         return self._with_plain(graph.Scale, self._vector(1 / divisor))
 
-    def __rtruediv__(self, other: Any) -> Any:
+    def __rtruediv__(self, other: Any) -> NoReturn:
         raise InputError("cannot divide by an encrypted value; approximate 1 / x by a polynomial")
 
     def __pow__(self, exponent: int) -> Self:

@@ -43,7 +43,7 @@ def relu_stages(degrees: tuple[int, ...] = (15, 15, 31)) -> tuple[Reals, ...]:
     def design(log_gap: float) -> tuple[float, tuple[Reals, ...]]:
         inner = sign_stages(degrees, math.exp(log_gap))[:-1]
         terms = x[:, None] * chebyshev.chebvander(compose(inner, x), degrees[-1])[:, 1::2]
-        basis, target = weigh(terms), weigh(x[:, None] / 2)[:, 0]
+        basis, target = weigh(terms.astype(np.float64)), weigh(x[:, None] / 2)[:, 0]
         step = np.zeros(degrees[-1] + 1)
         step[0], step[1::2] = 0.5, np.linalg.lstsq(basis, target, rcond=None)[0]
         return float(np.linalg.norm(basis @ step[1::2] - target)), (*inner, step)

@@ -100,12 +100,13 @@ class Reader:
         if not path.is_file():
             raise FileError(f"cannot read {path}: there is no such file; check the path")
         try:
-            self._file: Any = safe_open(path, framework="numpy")
+            file: Any = safe_open(path, framework="numpy")
         except OSError as error:
             raise FileError(f"cannot read {path}: {error}; check its permissions") from error
         except SafetensorError as error:
             raise self.damaged(f"it is cut short, or not a safetensors file ({error})") from error
-        metadata = self._file.metadata() or {}
+        self._file = file
+        metadata = file.metadata() or {}
         if metadata.get("format") != "fheaccel":
             raise FileError(f"{path} is not an fheaccel file; load only what fheaccel.save wrote")
         if metadata.get("version") != str(FORMAT_VERSION):
