@@ -85,6 +85,11 @@ def _tilings() -> Iterator[_Pixels]:
     for period, position in itertools.product((2, 3, 4, 6), (_Y, _X, _Y + _X, _Y - _X)):
         for phase, colour in enumerate(_CORNERS):
             yield _two_tone((position + phase // 2) % period < period // 2, colour)
+    for position, colour in itertools.product((_Y, _X, _Y + _X, _Y - _X), _CORNERS[[0, 7]]):
+        yield _two_tone(position % 9 == 0, colour)  # lone lines, as in a drawing
+    for down, across in itertools.product((0.42, 0.46), (-0.46, -0.42, 0.42, 0.46)):
+        # Gratings just under the sampling limit alias into moire, which deep layers amplify.
+        yield _two_tone((down * _Y + across * _X + 0.01) % 1 < 0.5, _CORNERS[7])
     for height, width in ((1, 1), (1, 2), (2, 1), (2, 2), (3, 3)):
         for phase, colour in enumerate(_CORNERS):
             yield _two_tone(((_Y + phase) // height + (_X + phase // 2) // width) % 2, colour)
