@@ -73,8 +73,17 @@ def test_the_error_is_in_proportion_to_the_bound(party, bound):
     assert error(secret, encrypt(values).bootstrap(bound), values) < bound * 2**-18
 
 
-def test_values_beyond_the_bound_are_noticed(party):
-    secret, encrypt = party
+@pytest.mark.parametrize("slots", [4, 512])
+def test_the_largest_values(device, slots):
+    secret, encrypt = setup(device, 1, log_n=10, max_value=2**45)
+    for bound in (2**10, 2**30, 2**45):
+        values = uniform(slots) * bound
+        assert error(secret, encrypt(values, slots).bootstrap(bound), values) < bound * 2**-17
+
+
+@pytest.mark.parametrize("max_value", [2048, 1e6])
+def test_values_beyond_the_bound_are_noticed(device, max_value):
+    secret, encrypt = setup(device, log_n=10, max_value=max_value)
     with pytest.raises(errors.RangeError, match=r"bootstrap\(bound="):
         secret.decrypt(encrypt(np.linspace(1000, 2000, 8)).bootstrap() * 0.5)
 

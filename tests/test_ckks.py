@@ -149,6 +149,23 @@ def test_a_large_sum_needs_a_large_max_value(device):
         total(64)
 
 
+@pytest.mark.parametrize("depth", range(1, 7))
+def test_a_constant_that_overflows_the_last_level_is_noticed(device, depth):
+    secret, context = setup(device, depth, log_n=10)
+    x = secret.encrypt(np.ones(512)).to(context) ** (1 << depth)
+    with pytest.raises(errors.RangeError, match="raise max_value"):
+        secret.decrypt(x * 2048)
+
+
+def test_an_overflow_in_the_padding_is_explained(secret, encrypt):
+    with pytest.raises(errors.RangeError, match="unused slots"):
+        secret.decrypt((encrypt([10, 11, 12]) - 11) ** 2)
+
+
+def test_noise_alone_is_no_overflow(secret, encrypt):
+    assert_close(secret.decrypt(encrypt([1]) * 1e-14 * 1e3), [0.0], 1e-4)
+
+
 def test_threads_and_instruction_sets_give_the_same_bits(secret, monkeypatch):
     keys, x = secret.evaluation_keys([1]), secret.encrypt(uniform(1024))
     results = []
@@ -205,6 +222,8 @@ def test_bad_values_are_refused(secret, encrypt, values, message):
         (lambda x: x**-1, "exponent"),
         (lambda x: x.to("cuda"), "must be Context"),
         (bool, "cannot decide a branch"),
+        (lambda x: x == 0, "cannot be compared"),
+        (np.mean, "NumPy cannot read"),
     ],
 )
 def test_misuse_names_its_cause(encrypt, misuse, message):

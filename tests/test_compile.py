@@ -16,7 +16,7 @@ def small(depth, **options):
 
 
 def run_encrypted(program, inputs, device):
-    client = fa.Client(program.spec)
+    client = fa.Client(program.spec, insecure=True)
     server = fa.Server(program, client.evaluation_keys(), device)
     return client.decrypt(server(client.encrypt(inputs)))
 
@@ -127,6 +127,26 @@ def test_a_functions_own_bootstrap_is_kept(device):
     np.testing.assert_allclose(run_encrypted(program, [[1.5, 1]], device), [[3.375, 1]], atol=1e-4)
 
 
+@pytest.mark.parametrize("bound", [1.0, 1e12])
+def test_a_functions_own_bootstrap_is_bounded_by_calibration(device, bound):
+    x = np.array([[1000.0, 1500, 2000]])
+    params = small(2, bootstrap=True, max_value=4096)
+    program = fa.compile(lambda x: x.bootstrap(bound), x, params=params)
+    np.testing.assert_allclose(run_encrypted(program, x, device), x, atol=0.02)
+
+
+def test_examples_are_several_arguments_only_where_they_can_be():
+    x = [1.0, 2.0]
+    for function, examples, inputs in [
+        (lambda x, y=None: x * y, (x, x), (x, x)),
+        (lambda x, y: x * y, [x, x], (x, x)),
+        (lambda x, **options: x * x, x, (x,)),
+        (lambda *xs: xs[0] ** 2, tuple(x), (x,)),
+    ]:
+        result = fa.compile(function, examples).simulate(*inputs)
+        np.testing.assert_allclose(result, [1, 4], atol=1e-6)
+
+
 def test_a_wide_graph_is_placed():
     def function(x):
         branches = [x * (0.5 + i / 100) for i in range(12)]
@@ -176,6 +196,10 @@ def test_bad_inputs_are_refused(cube, x, message):
             use(x)
 
 
+def abs_square(x):
+    return x * x.conjugate()
+
+
 def test_parties_notice_what_is_not_theirs(cube):
     program, client, server = cube
     x, stranger = np.ones((1, 4)), fa.Client(program.spec)
@@ -192,6 +216,7 @@ def test_parties_notice_what_is_not_theirs(cube):
             program, fa.SecretKey(small(1)).evaluation_keys()
         ),
         "give them to its Server": lambda: fa.Context(client.evaluation_keys()),
+        "insecure=True": lambda: fa.Client(fa.compile(abs_square, x, params=small(1)).spec),
         "program.spec": lambda: fa.Client(program),
     }
     for message, misuse in misuses.items():

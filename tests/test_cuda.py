@@ -134,7 +134,7 @@ def test_small_residual_network(same_bits):
     params = fa.Params.ckks(depth=14, log_n=10, bootstrap=True, insecure=True)
     program = fa.compile(model, images, params=params)
     assert program.bootstraps > 0
-    client = fa.Client(program.spec)
+    client = fa.Client(program.spec, insecure=True)
     keys, x = client.evaluation_keys(), client.encrypt(images[:1])
     on_cpu, on_cuda = (fa.Server(program, keys, device, threads=1)(x) for device in ("cpu", "cuda"))
     assert same_bits(on_cpu, on_cuda)

@@ -54,7 +54,7 @@ def test_both_parties_work_from_files(stored, kind):
     params = fa.Params.ckks(14, log_n=10, bootstrap=True, insecure=True)
     program = fa.compile(model if kind == "model" else function, x, params=params)
     expected = model(x).detach() if kind == "model" else function(x.numpy())
-    client = fa.Client(stored(program.spec))
+    client = fa.Client(stored(program.spec), insecure=True)
     server = fa.Server(stored(program), stored(client.evaluation_keys()))
     results = stored(server(stored(client.encrypt(x))))
     np.testing.assert_allclose(stored(client).decrypt(results), expected, atol=1e-3)
@@ -96,6 +96,14 @@ def test_loaded_keys_can_replace_their_own_file(secret, tmp_path):
     fa.save(fa.load(tmp_path / "keys"), tmp_path / "keys")
     gc.collect()
     assert (tmp_path / "keys").read_bytes() == before
+
+
+def test_a_key_file_that_shrinks_after_loading_is_an_error(secret, tmp_path):
+    fa.save(secret.evaluation_keys(), tmp_path / "keys")
+    x = secret.encrypt(VALUES).to(fa.Context(fa.load(tmp_path / "keys")))
+    (tmp_path / "keys").write_bytes(b"gone")
+    with pytest.raises(FileError, match="damaged"):
+        x * x
 
 
 def test_a_failed_save_leaves_the_old_file(secret, tmp_path, monkeypatch):

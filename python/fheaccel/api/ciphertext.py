@@ -15,15 +15,14 @@ from fheaccel.api.operators import Operators
 from fheaccel.api.values import require_type, require_within
 from fheaccel.compiler import graph, operations
 from fheaccel.compiler.simulation import BOOTSTRAP_SLACK
-from fheaccel.core.arrays import Array
 from fheaccel.core.devices import host_ring
-from fheaccel.core.errors import InputError, LevelError, MismatchError, ParameterError, RangeError
+from fheaccel.core.errors import InputError, LevelError, MismatchError, ParameterError
 from fheaccel.core.params import Params
 from fheaccel.schemes.ckks.encrypted import moved
 from fheaccel.schemes.ckks.evaluator import Value
 
-# Below this, a bootstrap's own noise outweighs what a tighter bound would gain.
-_SMALLEST_BOUND = 2.0**-4
+# No operation adds more noise than this over the scale.
+_NOISE = 2.0**22
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -75,18 +74,15 @@ class Ciphertext(Operators):
                 operation = graph.Rotate(context._keys._rotation_for(steps, self.slots))
             case graph.Add(constant):
                 require_within(np.asarray(constant), self.params.max_value, "the operand")
-            case graph.Scale(weight):
-                _require_encodable(np.asarray(weight), self.params)
-            case graph.Bootstrap(bound):
+            case graph.Bootstrap():
                 level = self._bootstrap_level(operation.level)
-                bound = min(max(bound, _SMALLEST_BOUND), self.params.max_value)
-                operation = replace(operation, bound=bound)
         if level < 0:
             cure = "call bootstrap() first" if self.params.bootstrap else "use bootstrap=True"
             raise LevelError(f"no levels left for this multiplication; raise the depth, or {cure}")
         values = {x: x._value if x._context else moved(x._value, ring) for x in operands}
         value = operations.run(context._evaluator, operation, [values[x] for x in operands], level)
-        limit = min(_limit(operation, [x._limit for x in operands]), self.params.max_value)
+        limit = _limit(operation, [x._limit for x in operands]) + _NOISE / value.level.scale
+        limit = min(limit, self.params.max_value)
         return type(self)(self.params, self._secret_id, value, length, is_complex, limit, context)
 
     def _bootstrap_level(self, level: int | None) -> int:
@@ -115,16 +111,6 @@ def _common_context(operands: Sequence[Ciphertext]) -> Context:
     if len(contexts) > 1:
         raise MismatchError("the operands are in different contexts; move one with .to(context)")
     return contexts.pop()
-
-
-def _require_encodable(weight: Array, params: Params) -> None:
-    """A weight may exceed max_value as long as the product does not, but noise grows with it."""
-    largest = max(params.max_value, 2.0**20)
-    if np.abs(weight).max() > largest:
-        raise RangeError(
-            f"the factor {np.abs(weight).max():.6g} is too large; keep it within {largest:g}, or "
-            "raise max_value"
-        )
 
 
 def _limit(operation: graph.Operation, limits: Sequence[float]) -> float:

@@ -37,6 +37,16 @@ class Operators(ABC):
     def __bool__(self) -> bool:
         raise InputError("an encrypted value cannot decide a branch; compute both sides instead")
 
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Operators | numbers.Number | np.ndarray):
+            raise InputError("encrypted values cannot be compared; decrypt them first")
+        return NotImplemented
+
+    __hash__ = object.__hash__
+
+    def __array__(self, *args: Any, **options: Any) -> NoReturn:
+        raise InputError("NumPy cannot read an encrypted value; use its operators, or decrypt it")
+
     def __add__(self, other: Any) -> Self:
         if isinstance(other, Operators):
             return self._with_ciphertext(graph.Add(), other)

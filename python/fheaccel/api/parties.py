@@ -16,7 +16,7 @@ from fheaccel.api.values import Progress, no_progress, require_type
 from fheaccel.compiler.executor import Ports, execute
 from fheaccel.core import devices
 from fheaccel.core.arrays import Array
-from fheaccel.core.errors import MismatchError, MissingKeyError
+from fheaccel.core.errors import MismatchError, MissingKeyError, ParameterError
 from fheaccel.core.params import Params
 from fheaccel.schemes.ckks.encoding import encode
 from fheaccel.schemes.ckks.encrypted import EncryptedEvaluator, moved
@@ -58,10 +58,18 @@ class EncryptedBatch:
 
 
 class Client:
-    """A fresh secret key for the program that `spec` describes."""
+    """A fresh secret key for the program that `spec` describes.
 
-    def __init__(self, spec: Spec) -> None:
+    The spec comes from the server, so insecure parameters need the client's own consent.
+    """
+
+    def __init__(self, spec: Spec, *, insecure: bool = False) -> None:
         require_type(spec, Spec, "the argument of Client (program.spec)")
+        if not (spec.params.secure or insecure is True):
+            raise ParameterError(
+                f"the program has insecure parameters ({spec.params}); compile it without params, "
+                "or for a test pass insecure=True to Client"
+            )
         self.spec = spec
         self._key = SecretKey(spec.params)
 
@@ -75,7 +83,7 @@ class Client:
         return f"Client({self.spec})"
 
     def evaluation_keys(
-        self, *, remote: bool = False, progress: Progress = no_progress
+        self, *, remote: bool = False, progress: Progress | None = None
     ) -> EvaluationKeys:
         """Exactly the keys that the program needs.
 
@@ -84,7 +92,7 @@ class Client:
         """
         if not remote:
             devices.choose_device("auto", self.spec._peak_bytes, "the program")
-        made = self._key._switch_keys(self.spec._keys, progress)
+        made = self._key._switch_keys(self.spec._keys, progress or no_progress)
         return EvaluationKeys(self.spec.params, self._key._secret_id, made, None)
 
     def encrypt(self, *inputs: Any) -> EncryptedBatch:
@@ -155,7 +163,7 @@ class Server:
         return f"Server({self.device}: {self._evaluator.ring.description})"
 
     def __call__(
-        self, inputs: EncryptedBatch, *, progress: Progress = no_progress
+        self, inputs: EncryptedBatch, *, progress: Progress | None = None
     ) -> EncryptedBatch:
         require_type(inputs, EncryptedBatch, "a server's input (client.encrypt)")
         inputs._require(self._program.spec, is_result=False)
@@ -163,16 +171,17 @@ class Server:
         placement, elapsed = self._program._placement, self._program._needs.elapsed
         ring, host = self._evaluator.ring, devices.host_ring(self._program.params._chain)
         results: list[Ports] = []
+        report = progress or no_progress
 
         def observe(index: int, values: Mapping[int, Value]) -> None:
             done = len(results) + elapsed[index] / max(elapsed[-1], 1)
-            progress(done / len(inputs), placement.steps[index].node.name)
+            report(done / len(inputs), placement.steps[index].node.name)
 
         for sample in inputs._samples:
             operands = [[moved(x, ring) for x in port] for port in sample]
             outputs = execute(self._evaluator, placement, operands, observe)
             results.append([[moved(x, host) for x in port] for port in outputs])
-        progress(1.0, "done")
+        report(1.0, "done")
         return replace(inputs, _samples=tuple(results), _is_result=True)
 
 

@@ -28,7 +28,7 @@ from fheaccel.core.params import Params
 from fheaccel.schemes.ckks import encoding
 from fheaccel.schemes.ckks.evaluator import Value
 
-# Noise may take a value that is at its limit this far past it, as a share of max_value.
+# Noise may take a value that is at its limit this far past it, as a share of the limit.
 _TOLERANCE = 2.0**-6
 
 
@@ -62,11 +62,13 @@ class SecretKey:
         slots = self._decrypt_slots(ciphertext._value)
         largest, max_value = np.abs(slots).max(), self.params.max_value
         if not largest <= max_value * (1 + _TOLERANCE):
+            padding = np.abs(slots[: len(ciphertext)]).max() <= max_value
             raise RangeError(
-                f"the result reaches {largest:.6g}, too large for max_value={max_value:g}, so it "
-                "cannot be trusted; raise max_value, or scale the values down"
+                f"the result {'in the unused slots ' if padding else ''}reaches {largest:.6g}, "
+                f"too large for max_value={max_value:g}, so it cannot be trusted; raise max_value, "
+                "or scale the values down"
             )
-        if largest > ciphertext._limit + max_value * _TOLERANCE:
+        if largest > ciphertext._limit * (1 + _TOLERANCE):
             raise RangeError(
                 "the result is larger than the bound of an earlier bootstrap allows, so it cannot "
                 "be trusted; pass the largest magnitude as bootstrap(bound=...)"
@@ -81,7 +83,7 @@ class SecretKey:
     def evaluation_keys(self, rotations: Iterable[int] = ()) -> EvaluationKeys:
         """Keys for products, conjugation, these rotations and, if enabled, bootstrapping."""
         if not isinstance(rotations, Iterable):
-            raise InputError(f"rotations must be a list, such as [{rotations!r}]")
+            raise InputError(f"rotations must be a list, such as [1, -3], not {rotations!r}")
         steps = tuple(dict.fromkeys(as_integer(step, "a rotation") for step in rotations))
         made = self._switch_keys(general_plan(self.params, steps), no_progress)
         return EvaluationKeys(self.params, self._secret_id, made, steps)

@@ -10,11 +10,13 @@ import numpy as np
 
 from fheaccel.api.values import as_numbers
 from fheaccel.compiler.graph import Port
-from fheaccel.compiler.planning import OUTPUT_SLACK
 from fheaccel.core import keys
 from fheaccel.core.arrays import Array
 from fheaccel.core.errors import InputError, RangeError
 from fheaccel.core.params import Params
+
+# How far beyond its calibrated bound a result is still taken for right.
+_OUTPUT_SLACK = 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -70,7 +72,7 @@ class Spec:
         """An array, or a tuple of them for several outputs."""
         results = []
         for port, packed in zip(self._outputs, slots, strict=True):
-            if not np.abs(packed).max() <= OUTPUT_SLACK * max(port.bound / abs(port.unit), 1):
+            if not np.abs(packed).max() <= _OUTPUT_SLACK * max(port.bound / abs(port.unit), 1):
                 raise RangeError(
                     "the result has blown up, because some layer's values left their calibrated "
                     "range; program.simulate names the layer, and calibrating on inputs like this "

@@ -15,7 +15,7 @@ from fheaccel.compiler import graph
 from fheaccel.core.arrays import Array, next_power_of_two
 from fheaccel.core.errors import CompileError, FheError, InputError
 
-# Inputs may be this many times the largest example, and so may everything computed from them.
+# Each value, given or computed, may be this many times the largest that it is on the examples.
 _MARGIN = 2.0
 
 
@@ -40,6 +40,9 @@ class _Traced(Operators):
         shifts = [shift for x in operands for shift in x._shifts]
         if isinstance(operation, graph.Rotate):
             shifts = [0, *(shift + operation.steps for shift in shifts)]
+        if isinstance(operation, graph.Bootstrap):
+            calibrated = self._graph.nodes[self._index].bound
+            operation = replace(operation, bound=max(operation.bound, calibrated))
         name = f"{type(operation).__name__.lower()} #{len(self._graph.nodes)}"
         inputs = tuple(x._index for x in operands)
         index = self._graph.add(_node(operation, inputs, examples, name, is_complex))
@@ -74,9 +77,10 @@ def trace(function: Callable[..., Any], examples: Any, max_slots: int) -> graph.
 
 
 def _batches(function: Callable[..., Any], examples: Any, max_slots: int) -> list[Array]:
-    several = isinstance(examples, tuple | list) and _required_arguments(function) > 1
-    if isinstance(examples, tuple) and len(examples) == 1:
+    if isinstance(examples, tuple) and not all(map(np.isscalar, examples)):
         several = True
+    else:
+        several = isinstance(examples, tuple | list) and _required_arguments(function) > 1
     batches = [
         np.atleast_2d(as_numbers(x, "the example")) for x in (examples if several else [examples])
     ]
@@ -90,10 +94,11 @@ def _batches(function: Callable[..., Any], examples: Any, max_slots: int) -> lis
 
 
 def _required_arguments(function: Callable[..., Any]) -> int:
-    parameters = inspect.signature(function).parameters.values()
-    if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
-        return 2
-    return sum(parameter.default is parameter.empty for parameter in parameters)
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # A built-in function may have no signature.
+        return 1
+    return sum(p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in parameters)
 
 
 def _call(

@@ -43,13 +43,26 @@ class Factor:
         product = self.weight * patches if self.weight.shape[2] == 1 else self.weight @ patches
         return np.asarray(product).reshape(len(batch), -1)
 
-    def to_sparse(self) -> sparse.csr_array:
-        groups, outputs, taps = self.weight.shape
-        shape = (groups, outputs, self.source.shape[2], taps)
-        weights = np.broadcast_to(self.weight[:, :, None, :], shape)
-        sources = np.broadcast_to(self.source.transpose(0, 2, 1)[:, None], shape)
+    def reached(self, columns: Array) -> Array:
+        """A mask of the rows that may read one of the columns in a mask."""
+        reading = np.append(columns, False)[self.source].any(axis=1)
+        return np.repeat(reading, self.weight.shape[1], axis=0).ravel()
+
+    def to_sparse(self, rows: Array, columns: Array) -> sparse.csr_array:
+        """At least the entries in both masks. Between two of a wide layer's many ciphertexts, those
+        are a small part of them all."""
+        wanted = rows.reshape(*self.weight.shape[:2], -1)
+        g, o, p = (np.flatnonzero(wanted.any(axis=axes)) for axes in ((1, 2), (0, 2), (0, 1)))
+        source = self.source.take(g, axis=0).take(p, axis=2)
+        live = np.append(columns, False)[source]
+        k = np.flatnonzero(live.any(axis=(0, 2)))
+        shape = (len(g), len(o), len(p), len(k))
+        weights = np.broadcast_to(self.weight[np.ix_(g, o, k)][:, :, None], shape)
+        sources = np.broadcast_to(np.where(live, source, -1)[:, k].swapaxes(1, 2)[:, None], shape)
         present = (sources >= 0) & (weights != 0)
-        starts = np.concatenate([[0], np.cumsum(present.sum(axis=3))]).astype(np.int32)
+        counts = np.zeros(wanted.shape, np.int32)
+        counts[np.ix_(g, o, p)] = present.sum(axis=3)
+        starts = np.concatenate([[0], np.cumsum(counts)]).astype(np.int32)
         return sparse.csr_array(
             (weights[present], sources[present], starts), shape=(self.rows, self.columns)
         )
@@ -96,9 +109,20 @@ class FactoredMatrix:
         """Offsets count modulo this."""
         return min(self.rows, self.columns)
 
+    def _product(self) -> sparse.csr_array:
+        live = [np.ones(self.columns, bool)]
+        for factor in self.factors[:-1]:
+            live.append(factor.reached(live[-1]))
+        product = sparse.csr_array(sparse.identity(self.rows))
+        for factor, columns in zip(self.factors[::-1], live[::-1], strict=True):
+            rows = np.zeros(factor.rows, bool)
+            rows[product.indices] = True
+            product = product @ factor.to_sparse(rows, columns)
+        return product
+
     def _entries(self) -> tuple[Array, Array, Array]:
         """Each entry's offset, its position along that diagonal, and its value."""
-        product = reduce(lambda done, step: step @ done, (f.to_sparse() for f in self.factors))
+        product = self._product()
         product.sum_duplicates()
         entries = product.tocoo()
         half = self._cycle // 2

@@ -5,10 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from fheaccel.circuits import bootstrap, linear, polynomial
 from fheaccel.compiler import graph
+from fheaccel.core.arrays import Plain
+from fheaccel.core.errors import RangeError
 from fheaccel.schemes.ckks.evaluator import Combination, Evaluator, Schedule, Value
 from fheaccel.schemes.ckks.simulator import Simulator
+
+# Below this, a bootstrap's own noise outweighs what a tighter bound would gain.
+_SMALLEST_BOUND = 2.0**-4
 
 _schedules: WeakKeyDictionary[graph.Linear, Schedule] = WeakKeyDictionary()
 
@@ -30,10 +37,12 @@ def run(ev: Evaluator, operation: graph.Operation, inputs: Sequence[Value], leve
     output = ev.params._levels[level]
     match operation:
         case graph.Bootstrap(bound, is_complex):
+            bound = min(max(bound, _SMALLEST_BOUND), ev.params.max_value)
             if isinstance(ev, Simulator):
                 return bootstrap.simulate(ev, inputs[0], output, bound, is_complex)
             return bootstrap.bootstrap(ev, inputs[0], output, bound, is_complex)
         case graph.Scale(weight):
+            _require_encodable(weight, ev.params.max_value, depth(operation))
             return ev.combine(Combination(terms=[(inputs[0], weight)]), output)
 
     levels = ev.params._levels[level : level + depth(operation) + 1][::-1]
@@ -55,3 +64,13 @@ def run(ev: Evaluator, operation: graph.Operation, inputs: Sequence[Value], leve
         case graph.Polynomial(stages, times_input):
             return polynomial.compose(ev, x, stages, levels, times_input)
     raise AssertionError(f"{operation} has no circuit")
+
+
+def _require_encodable(weight: Plain, max_value: float, levels: int) -> None:
+    """A weight may exceed max_value as long as the product does not, but noise grows with it."""
+    largest = max(max_value, 2.0**20) if levels else 2.0**53
+    if np.abs(weight).max() > largest:
+        raise RangeError(
+            f"the factor {np.abs(weight).max():.6g} is too large; keep it within {largest:g}, or "
+            "scale the data up instead"
+        )

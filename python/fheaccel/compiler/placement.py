@@ -1,7 +1,8 @@
 """Assigns levels and places bootstraps, by a shortest path through the graph's nodes.
 
 A state is the level of each value that is still needed. A chain of layers or of residual blocks
-has few enough states for the search to be exact; a wider graph keeps the most promising ones.
+has few enough states for the search to be exact, and with a few more branches it keeps the most
+promising ones. A wide graph has too many, and bootstraps each value as late as it can.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from fheaccel.schemes.ckks.evaluator import Value
 from fheaccel.schemes.ckks.recorder import Recorder
 
 _BEAM = 64
+_MOST_LIVE_VALUES = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +68,12 @@ class _Search:
         self._graph, self._params = graph, params
         self._last_use = {i: at for at, node in enumerate(graph.nodes) for i in node.inputs}
         self._costs: dict[Hashable, float] = {}
+        changes = [0] * len(graph.nodes)
+        for made, last in self._last_use.items():
+            changes[made] += 1
+            changes[last] -= 1
+        widest = max(itertools.accumulate(changes))
+        self._has_choices = params.bootstrap and widest <= _MOST_LIVE_VALUES
 
     def run(self) -> list[tuple[int, ...]]:
         """For each node, the inputs to bootstrap."""
@@ -110,10 +118,13 @@ class _Search:
         if isinstance(node.operation, Bootstrap):
             top = top if node.operation.level is None else min(top, node.operation.level)
             return range(top, top + 1 if self._params.bootstrap else 0)
-        if not self._params.bootstrap:
-            highest = min(live[i] for i in node.inputs) - operations.depth(node.operation)
-            return range(max(highest, 0), highest + 1)
-        return range(top - operations.depth(node.operation) + 1)
+        depth = operations.depth(node.operation)
+        if self._has_choices:
+            return range(top - depth + 1)
+        available = [live[i] for i in node.inputs]
+        if self._params.bootstrap:
+            available = [top if level < depth else level for level in available]
+        return range(max(min(available) - depth, 0), min(available) - depth + 1)
 
     def _prune(self, reached: dict[_State, _Path]) -> dict[_State, _Path]:
         if len(reached) <= _BEAM:
@@ -126,7 +137,7 @@ class _Search:
         return {state: reached[state] for state in ranked[: _BEAM // 2] + cheapest[: _BEAM // 2]}
 
     def _cost(self, node: Node, level: int) -> float:
-        if isinstance(node.operation, Input):
+        if isinstance(node.operation, Input) or not self._has_choices:
             return 0.0
         key = _kind(node.operation), len(node.inputs), node.slots, level
         if key not in self._costs:

@@ -19,9 +19,8 @@ from fheaccel.schemes.ckks.recorder import Recorder
 
 # A ReLU and the layer after it.
 _BOOTSTRAP_DEPTH = 14
-# How far beyond its calibrated bound a result is still taken for right. One that left a
-# polynomial's range is off by many orders of magnitude.
-OUTPUT_SLACK = 16
+# Room above the calibrated bounds, for values that nothing holds to them.
+_HEADROOM = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +70,7 @@ def measure(params: Params, placement: Placement) -> Needs:
 
 
 def _max_value(graph: Graph) -> float:
-    return OUTPUT_SLACK * max(1.0, *(node.bound for node in graph.nodes))
+    return _HEADROOM * max(1.0, *(node.bound for node in graph.nodes))
 
 
 def _candidates(graph: Graph) -> list[Params]:

@@ -44,7 +44,8 @@ def stage_groups(slots: int, size: int) -> list[range]:
 
 def to_coefficients_step(message_bits: float) -> int:
     """Bits for each matrix: together they also shrink the message to fit the bottom modulus."""
-    return MAIN_BITS + 5 * max(0, math.ceil((message_bits - 48) / (5 * TO_COEFFICIENTS_MATRICES)))
+    least = MAIN_BITS + 5 * max(0, math.ceil((message_bits - 48) / (5 * TO_COEFFICIENTS_MATRICES)))
+    return next(s for s in itertools.count(least, 5) if prime_counts(BOTTOM_BITS + s)[0] >= 0)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import math
 import os
 import secrets
 import struct
+import weakref
 import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -100,13 +101,18 @@ class Reader:
         if not path.is_file():
             raise FileError(f"cannot read {path}: there is no such file; check the path")
         try:
-            file: Any = safe_open(path, framework="numpy")
+            # The library checks the layout. It would also map the file, and the process would
+            # crash if that shrank before a key's first use, so tensors are read through this.
+            self._descriptor = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptor)
+            safe_open(path, framework="numpy")
+            (size,) = struct.unpack("<Q", os.pread(self._descriptor, 8, 0))
+            self._header, self._start = json.loads(os.pread(self._descriptor, size, 8)), 8 + size
         except OSError as error:
             raise FileError(f"cannot read {path}: {error}; check its permissions") from error
         except SafetensorError as error:
             raise self.damaged(f"it is cut short, or not a safetensors file ({error})") from error
-        self._file = file
-        metadata = file.metadata() or {}
+        metadata = self._header.get("__metadata__") or {}
         if metadata.get("format") != "fheaccel":
             raise FileError(f"{path} is not an fheaccel file; load only what fheaccel.save wrote")
         if metadata.get("version") != str(FORMAT_VERSION):
@@ -124,9 +130,11 @@ class Reader:
 
     def tensor(self, name: str) -> Array:
         try:
-            array: Array = self._file.get_tensor(name)
-        except SafetensorError as error:
-            raise self.damaged(f"tensor {name} is missing") from error
+            entry = self._header[name]
+            array = np.zeros(entry["shape"], {v: k for k, v in _DTYPES.items()}[entry["dtype"]])
+            os.preadv(self._descriptor, [array.data], self._start + entry["data_offsets"][0])
+        except (KeyError, OSError) as error:
+            raise self.damaged(f"tensor {name} cannot be read") from error
         if _checksum(array) != self._checksums.get(name):
             raise self.damaged(f"tensor {name} fails its checksum")
         return array

@@ -16,8 +16,9 @@ from fheaccel.core.security import MAX_LOG_PQ
 
 SCALE_BITS = range(30, 61, 5)
 MAX_DEPTH = 64
-# A sign bit, and three in which decryption can see an overflow.
-_GUARD_BITS = 4
+# An overflow wraps around, and decryption sees it unless it lands within max_value again. That is
+# likeliest for a constant vector, which is a single coefficient: about one in 2^11.
+_GUARD_BITS = 12
 _MAX_MESSAGE_BITS = 85
 
 
@@ -57,6 +58,8 @@ class Params:
                 f"max_value is {max_value!r}; at scale_bits={scale_bits} it must be above 0 and at "
                 f"most {largest:.3g}, so scale the data down or lower scale_bits"
             )
+        if insecure not in (False, True) or bootstrap not in (False, True):
+            raise ParameterError("insecure and bootstrap must each be True or False")
         rings = [*MAX_LOG_PQ] if log_n is None else [_whole_number("log_n", log_n, range(10, 17))]
         if digits is not None:
             digits = _whole_number("digits", digits, range(1, 129))
@@ -181,8 +184,8 @@ def _insecure(shape: _Shape, digits: int | None) -> ParameterError:
     if digits is not None:
         cures.append("allow more digits")
     return ParameterError(
-        f"insecure parameters: they need a modulus of {_log_pq(shape.chain()):.0f} bits, and "
-        f"N = 2^{shape.log_n} allows {MAX_LOG_PQ[shape.log_n]} at 128-bit security; "
+        f"insecure parameters: they need a modulus of {math.ceil(_log_pq(shape.chain()))} bits, "
+        f"and N = 2^{shape.log_n} allows {MAX_LOG_PQ[shape.log_n]} at 128-bit security; "
         f"{', '.join(cures)}, or for a test pass insecure=True"
     )
 

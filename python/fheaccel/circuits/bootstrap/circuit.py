@@ -42,13 +42,18 @@ def _to_coefficients(ev: Evaluator, x: Value, bound: float) -> Value:
     groups = sizes.stage_groups(x.slots, sizes.TO_COEFFICIENTS_STAGES)
     lowest = ev.params._levels[0]
     step = (lowest.bits - sizes.BOTTOM_BITS) // sizes.TO_COEFFICIENTS_MATRICES
-    x = ev.lower(x, Level(sizes.BOTTOM_BITS + step * len(groups), lowest.scale))
-    bottom_scale = _bottom_modulus(ev) / (MESSAGE_RATIO * bound)
-    for left, group in zip(range(len(groups), 0, -1), groups, strict=True):
-        # The matrices share the change of scale, in powers of two until the last.
-        shift = math.frexp(bottom_scale / x.level.scale)[1] // left
-        scale = bottom_scale if left == 1 else math.ldexp(x.level.scale, shift)
-        x = ev.transform(x, dft.schedule(x.slots, group, False), Level(x.level.bits - step, scale))
+    bottom = Level(sizes.BOTTOM_BITS, _bottom_modulus(ev) / (MESSAGE_RATIO * bound))
+    # The steps share the change of scale, in powers of two but for the last.
+    shift = math.frexp(bottom.scale / lowest.scale)[1] // sizes.TO_COEFFICIENTS_MATRICES
+    levels = [
+        Level(lowest.bits - i * step, math.ldexp(lowest.scale, i * shift))
+        for i in range(sizes.TO_COEFFICIENTS_MATRICES)
+    ]
+    # Few slots take fewer matrices, and a constant takes the place of the others.
+    first, *rest = [*levels[-len(groups) :], bottom]
+    x = ev.lower(x, first)
+    for group, level in zip(groups, rest, strict=True):
+        x = ev.transform(x, dft.schedule(x.slots, group, False), level)
     return x
 
 
