@@ -91,7 +91,7 @@ def operations(device: str, threads: Threads) -> Iterator[Measurement]:
     for count in threads:
         session = _Session(secret, keys, device, count)
         x, y = session.encrypt(a), session.encrypt(b)
-        yield session.measure(MULTIPLY, partial(x.__mul__, y), a * b, 20)
+        yield session.measure(MULTIPLY, partial(x.__mul__, y), a * b, 100)
         if count == threads[0]:
             yield session.measure("rotate", partial(x.rotate, 1), np.roll(a, -1), 10)
             yield session.measure("multiply by a vector, rescale", partial(x.__mul__, b), a * b, 10)

@@ -58,7 +58,6 @@ struct Conversion {
   std::vector<Target> targets;
   std::vector<Word> matrix;  // By rows of sources.size() + 1 residues.
 };
-constexpr int kQuotientBits = 56;
 
 // All element-wise arithmetic, automorphisms and key products, in the NTT domain:
 //   out[i] = factor * sum over terms of x[automorphism_source(i, galois)] * y[i >> y_shift]

@@ -15,6 +15,7 @@ namespace fheaccel {
 
 using Word = uint32_t;
 constexpr int kWordBits = 30;
+constexpr int kQuotientBits = 56;  // The fixed point of a base conversion's quotient.
 constexpr Word kWordMask = (Word{1} << kWordBits) - 1;
 
 // These four divide, and are for preparing constants.

@@ -49,6 +49,32 @@ struct PermutationTables {
       }
       known[row] = true;
     }
+    sources.resize(sources.size() + kPrefetchWords / lanes);
+  }
+};
+
+struct ConversionTables {
+  std::vector<const Word*> sources;
+  std::vector<Word> weights, matrix;
+  std::vector<ConvertTarget> targets;
+
+  ConversionTables(const Conversion& conversion, const std::vector<Prime>& primes)
+      : matrix(conversion.matrix) {
+    for (const auto& [limb, weight] : conversion.sources) {
+      sources.push_back(limb);
+      weights.push_back(weight);
+    }
+    Word* entry = matrix.data();
+    for (const Conversion::Target& target : conversion.targets) {
+      const Prime& prime = primes[target.prime];
+      targets.push_back({target.out, &prime, entry});
+      for (size_t s = 0; s <= sources.size(); ++s, ++entry) *entry = to_montgomery(*entry, prime.q);
+    }
+  }
+
+  ConvertJob view() const {
+    return {sources.data(), weights.data(), int(sources.size()), targets.data(),
+            int(targets.size())};
   }
 };
 
@@ -115,41 +141,27 @@ class CpuBackend final : public Backend {
   }
 
   void convert(int log_size, const std::vector<Conversion>& conversions) override {
-    const size_t size = size_t{1} << log_size;
-    const std::vector<std::vector<const Word*>> sources = with_quotients(conversions, size);
-
-    // A task reads the sources once for a few targets, and transforms those while they are warm.
-    struct Task {
-      size_t conversion, first, count;
-    };
-    std::vector<Task> tasks;
-    std::vector<std::vector<Word>> matrices;
-    size_t remaining = 0;
-    for (const Conversion& conversion : conversions) remaining += conversion.targets.size();
-    for (size_t c = 0; c < conversions.size(); ++c) {
-      const std::vector<Conversion::Target>& targets = conversions[c].targets;
-      for (const Conversion::Target& target : targets) prepare_twiddles(target.prime);
-      matrices.push_back(montgomery_matrix(conversions[c]));
-      for (size_t first = 0, count; first < targets.size(); first += count, remaining -= count) {
-        // Tasks shrink towards the end, so that the threads finish together.
-        const size_t share = std::clamp<size_t>(remaining / threads_.size(), 1, kMaxConvertTargets);
-        count = std::min(share, targets.size() - first);
-        tasks.push_back({c, first, count});
+    std::vector<ConversionTables> tables;
+    std::vector<const Conversion::Target*> targets;
+    for (const Conversion& conversion : conversions) {
+      tables.emplace_back(conversion, primes_);
+      for (const Conversion::Target& target : conversion.targets) {
+        prepare_twiddles(target.prime);
+        targets.push_back(&target);
       }
     }
-    threads_.for_each(tasks.size(), [&](size_t i) {
-      const auto [c, first, count] = tasks[i];
-      const Conversion::Target* targets = &conversions[c].targets[first];
-      ConvertTarget group[kMaxConvertTargets]{};
-      for (size_t t = 0; t < count; ++t) {
-        group[t] = {targets[t].out, &primes_[targets[t].prime],
-                    &matrices[c][(first + t) * sources[c].size()]};
-      }
-      kernels_.convert(sources[c].data(), sources[c].size(), group, count, size);
-      for (size_t t = 0; t < count; ++t) {
-        kernels_.ntt(*group[t].prime, log_size, group[t].out, group[t].out, targets[t].addend,
-                     targets[t].addend_factor);
-      }
+    // A tile of the sources stays in cache for all its targets.
+    const size_t size = size_t{1} << log_size;
+    const size_t tile = std::min(size, kConvertTileWords), tiles = size / tile;
+    threads_.for_each(tables.size() * tiles, [&](size_t i) {
+      kernels_.convert(tables[i / tiles].view(), i % tiles * tile, tile);
+    });
+    // And a prime's twiddles for all its limbs.
+    std::stable_sort(targets.begin(), targets.end(),
+                     [](const auto* a, const auto* b) { return a->prime < b->prime; });
+    threads_.for_each(targets.size(), [&](size_t i) {
+      const auto& [out, prime, addend, addend_factor] = *targets[i];
+      kernels_.ntt(primes_[prime], log_size, out, out, addend, addend_factor);
     });
   }
 
@@ -208,37 +220,6 @@ class CpuBackend final : public Backend {
     return {tables->second.sources.data(), tables->second.shuffles.data()};
   }
 
-  // Each conversion's sources, followed by its quotient as one more.
-  std::vector<std::vector<const Word*>> with_quotients(const std::vector<Conversion>& conversions,
-                                                       size_t size) {
-    if (quotients_.size() < conversions.size() * size) quotients_.resize(conversions.size() * size);
-    std::vector<std::vector<const Word*>> sources(conversions.size());
-    std::vector<std::vector<Word>> weights(conversions.size());
-    for (size_t c = 0; c < conversions.size(); ++c) {
-      for (const Conversion::Source& source : conversions[c].sources) {
-        sources[c].push_back(source.limb);
-        weights[c].push_back(source.weight);
-      }
-      sources[c].push_back(&quotients_[c * size]);
-    }
-    const size_t tile = std::min(size, kTileWords), tiles = size / tile;
-    threads_.for_each(conversions.size() * tiles, [&](size_t i) {
-      const size_t c = i / tiles, begin = i % tiles * tile;
-      kernels_.quotient(sources[c].data(), weights[c].data(), weights[c].size(), kQuotientBits,
-                        &quotients_[c * size], begin, begin + tile);
-    });
-    return sources;
-  }
-
-  std::vector<Word> montgomery_matrix(const Conversion& conversion) const {
-    std::vector<Word> matrix = conversion.matrix;
-    const size_t columns = conversion.sources.size() + 1;
-    for (size_t i = 0; i < matrix.size(); ++i) {
-      matrix[i] = to_montgomery(matrix[i], primes_[conversion.targets[i / columns].prime].q);
-    }
-    return matrix;
-  }
-
   const int log_n_;
   const size_t n_;
   const std::string set_name_;
@@ -247,7 +228,7 @@ class CpuBackend final : public Backend {
   std::vector<Prime> primes_;
   std::vector<std::vector<Word>> tables_;
   std::map<Word, PermutationTables> permutations_;
-  std::vector<Word> ones_, quotients_;
+  std::vector<Word> ones_;
 };
 
 }  // namespace

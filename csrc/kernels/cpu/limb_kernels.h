@@ -18,16 +18,27 @@ struct Prime {
 };
 
 constexpr int kMaxLanes = 16;
-constexpr int kMaxConvertTargets = 4;
+// There are more streams than the hardware's prefetcher follows.
+constexpr size_t kPrefetchWords = 128;
+constexpr size_t kConvertTileWords = 2048;
 
 struct ConvertTarget {
   Word* out;
   const Prime* prime;
-  const Word* row;  // One constant for each source, in Montgomery form.
+  const Word* row;  // For each source and then the quotient, in Montgomery form.
+};
+
+struct ConvertJob {
+  const Word* const* sources;
+  const Word* weights;
+  int source_count;
+  const ConvertTarget* targets;
+  int target_count;
 };
 
 // An automorphism, a vector at a time. Output vector v reads the vector at word
-// sources[v] & -lanes, and reorders it by row sources[v] % lanes of `shuffles`.
+// sources[v] & -lanes, and reorders it by row sources[v] % lanes of `shuffles`. Past its end
+// `sources` has zeros for kPrefetchWords more words.
 struct Permutation {
   const Word* sources;
   const Word* shuffles;
@@ -46,11 +57,8 @@ struct LimbKernels {
   void (*ntt)(const Prime&, int log_size, const Word* in, Word* out, const Word* addend,
               Word addend_factor);
   void (*inverse_ntt)(const Prime&, int log_size, const Word* in, Word* out, Word factor);
-  void (*quotient)(const Word* const* sources, const Word* weights, int count, int shift, Word* out,
-                   size_t begin, size_t end);
-  // Leaves words below 3q.
-  void (*convert)(const Word* const* sources, int count, const ConvertTarget* targets,
-                  int target_count, size_t size);
+  // For at most kConvertTileWords words. Leaves them below 3q.
+  void (*convert)(const ConvertJob&, size_t begin, size_t words);
   void (*sum_products)(const Prime&, const ProductTerm* terms, int count, Word factor, Word* out,
                        size_t begin, size_t end);
   void (*sample_uniform)(const Seed&, const Nonce&, Word q, Word* out, size_t size);

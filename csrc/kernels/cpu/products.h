@@ -6,51 +6,68 @@
 namespace fheaccel::cpu {
 namespace {
 
-// There are more streams than the hardware's prefetcher follows.
-constexpr size_t kPrefetchWords = 128;
 constexpr size_t kLineWords = 16;
 
-void quotient(const Word* const* sources, const Word* weights, int count, int shift, Word* out,
-              size_t begin, size_t end) {
-  const WideVec half = WideVec{} + (uint64_t{1} << (shift - 1));
-  for (size_t i = begin; i < end; i += kLanes) {
+void estimate_quotients(const ConvertJob& job, size_t begin, size_t words, Word* quotients) {
+  const WideVec half = WideVec{} + (uint64_t{1} << (kQuotientBits - 1));
+  for (size_t i = 0; i < words; i += kLanes) {
     Accumulator sum{half, half};
-    for (int s = 0; s < count; ++s) {
-      const Vec y = load(sources[s] + i), weight = broadcast(weights[s]);
+    for (int s = 0; s < job.source_count; ++s) {
+      const Word* source = job.sources[s] + begin + i;
+      __builtin_prefetch(source + kPrefetchWords / 2);
+      const Vec y = load(source), weight = broadcast(job.weights[s]);
       sum.add(y, odd_lanes(y), weight, weight);
     }
-    store(out + i, upper_words(sum.even, sum.odd) >> (shift - 32));
+    store(quotients + i, upper_words(sum.even, sum.odd) >> (kQuotientBits - 32));
   }
 }
 
 template <int kTargets>
-void convert_to(const Word* const* sources, int count, const ConvertTarget* targets, size_t size) {
-  for (size_t i = 0; i < size; i += kLanes) {
-    Accumulator sums[kTargets];
-    for (int s = 0, stop = Accumulator::kCapacity;; stop += Accumulator::kCapacity / 2) {
-      for (const int last = stop < count ? stop : count; s < last; ++s) {
-        __builtin_prefetch(sources[s] + i + kPrefetchWords / 2);
-        const Vec y = load(sources[s] + i), odd_y = odd_lanes(y);
+FHEACCEL_INLINE void add_column(Accumulator* sums, const ConvertTarget* targets, int column,
+                                Vec y) {
+  const Vec odd_y = odd_lanes(y);
 #pragma GCC unroll 4
-        for (int t = 0; t < kTargets; ++t) {
-          const Vec constant = broadcast(targets[t].row[s]);
-          sums[t].add(y, odd_y, constant, constant);
-        }
+  for (int t = 0; t < kTargets; ++t) {
+    const Vec constant = broadcast(targets[t].row[column]);
+    sums[t].add(y, odd_y, constant, constant);
+  }
+}
+
+template <int kTargets>
+void convert_to(const ConvertJob& job, const ConvertTarget* targets, const Word* quotients,
+                size_t begin, size_t words) {
+  const Word* const* sources = job.sources;
+  const int count = job.source_count;
+  for (size_t i = begin; i < begin + words; i += kLanes) {
+    Accumulator sums[kTargets];
+    add_column<kTargets>(sums, targets, count, load(quotients + i - begin));
+    for (int s = 0, stop = Accumulator::kCapacity - 1;; stop += Accumulator::kCapacity / 2) {
+      for (const int last = stop < count ? stop : count; s < last; ++s) {
+        __builtin_prefetch(sources[s] + i + 2 * kLineWords);
+        add_column<kTargets>(sums, targets, s, load(sources[s] + i));
       }
       if (s == count) break;
 #pragma GCC unroll 4
       for (int t = 0; t < kTargets; ++t) sums[t].fold(targets[t].prime->q);
     }
 #pragma GCC unroll 4
-    for (int t = 0; t < kTargets; ++t) store(targets[t].out + i, sums[t].reduce(*targets[t].prime));
+    for (int t = 0; t < kTargets; ++t) {
+      __builtin_prefetch(targets[t].out + i + kPrefetchWords);
+      store(targets[t].out + i, sums[t].reduce(*targets[t].prime));
+    }
   }
 }
 
-void convert(const Word* const* sources, int count, const ConvertTarget* targets, int target_count,
-             size_t size) {
-  constexpr decltype(&convert_to<1>) kByCount[kMaxConvertTargets] = {convert_to<1>, convert_to<2>,
-                                                                     convert_to<3>, convert_to<4>};
-  kByCount[target_count - 1](sources, count, targets, size);
+void convert(const ConvertJob& job, size_t begin, size_t words) {
+  alignas(64) Word quotients[kConvertTileWords];
+  estimate_quotients(job, begin, words, quotients);
+  // Four targets' sums fit the registers.
+  constexpr decltype(&convert_to<1>) kByCount[] = {convert_to<1>, convert_to<2>, convert_to<3>,
+                                                   convert_to<4>};
+  for (int first = 0; first < job.target_count; first += 4) {
+    const int left = job.target_count - first;
+    kByCount[left < 4 ? left - 1 : 3](job, job.targets + first, quotients, begin, words);
+  }
 }
 
 // As many vectors as keep their sums in registers.
@@ -82,7 +99,10 @@ template <bool kPermuted>
 FHEACCEL_INLINE void add_term(Accumulator* sums, const ProductTerm& term, size_t i) {
   const Word* y = term.y;
   const int shift = term.y_shift;
-  if constexpr (!kPermuted) prefetch_chunk(term.x + i + kPrefetchWords);
+  // Aligned chunks map to aligned chunks.
+  const size_t ahead = i + kPrefetchWords;
+  prefetch_chunk(term.x +
+                 (kPermuted ? term.permutation.sources[ahead / kLanes] & -kChunkWords : ahead));
   if (shift == 0) {
     prefetch_chunk(y + i + kPrefetchWords);
     add_chunk<kPermuted>(sums, term, i, [&](size_t j) { return load(y + j); });
