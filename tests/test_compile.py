@@ -61,7 +61,7 @@ def compiled(name):
     make, shape, params, _ = MODELS[name]
     torch.manual_seed(0)
     model, calibration = make().eval(), torch.randn(64, *shape)
-    return model, fa.compile(model, calibration, params=params), torch.randn(3, *shape)
+    return model, fa.compile(model, calibration, params=params), torch.randn(12, *shape)
 
 
 @pytest.mark.parametrize("name", MODELS)

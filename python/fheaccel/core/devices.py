@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 import os
 import re
+import resource
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -33,11 +34,13 @@ def instruction_set() -> str:
 
 
 def host_memory() -> int:
-    """Physical memory, or the container's share of it."""
+    """Physical memory, or the container's or the process's share of it."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for path in map(Path, _CGROUP_LIMITS):
         if os.access(path, os.R_OK) and (limit := path.read_text().strip()).isdigit():
             limits.append(int(limit))
+    if (limit_bytes := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        limits.append(limit_bytes)
     return min(limits)
 
 
