@@ -26,12 +26,12 @@ def cuda_obstacle() -> str | None:
         return "CUDA builds need Linux"
     nvcc = find_nvcc()
     if nvcc is None:
-        return f"nvcc was not found when it was built; put CUDA {CUDA_MAJOR} on PATH and reinstall"
+        return f"the build found no nvcc (put CUDA {CUDA_MAJOR} on PATH and reinstall)"
     banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=False)
     release = re.search(r"release (\d+)\.\d+", banner.stdout)
     if release is None or int(release[1]) != CUDA_MAJOR:
         found = release[0] if release else "of an unknown release"
-        return f"nvcc was {found}; put CUDA {CUDA_MAJOR} on PATH and reinstall"
+        return f"the build's nvcc is {found} (put CUDA {CUDA_MAJOR} on PATH and reinstall)"
     return None
 
 
@@ -58,7 +58,7 @@ class BuildWithCMake(build_ext):
             "pybind11_DIR": pybind11.get_cmake_dir(),
         }
         if reason := reason_for_cpu_only():
-            options |= {"FHEACCEL_CUDA": "OFF", "FHEACCEL_NO_CUDA_REASON": reason.replace(";", ",")}
+            options |= {"FHEACCEL_CUDA": "OFF", "FHEACCEL_NO_CUDA_REASON": reason}
         else:
             options |= {"FHEACCEL_CUDA": "ON", "CMAKE_CUDA_COMPILER": find_nvcc()}
         # A cache left by another pip run points into that run's vanished environment.
