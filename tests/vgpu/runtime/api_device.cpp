@@ -1,4 +1,6 @@
 // The CUDA API: errors, and choosing and describing devices.
+#include <dlfcn.h>
+
 #include <cstring>
 #include <mutex>
 
@@ -55,8 +57,12 @@ VGPU_API cudaError_t cudaGetLastError() {
 }
 
 VGPU_API cudaError_t cudaGetDeviceCount(int* count) {
-  *count = kDeviceCount;
-  return cudaSuccess;
+  // A CUDA build of PyTorch would go on to the driver, which is not there.
+  Dl_info caller;
+  const bool for_torch =
+      dladdr(__builtin_return_address(0), &caller) && std::strstr(caller.dli_fname, "/torch/lib/");
+  *count = for_torch ? 0 : kDeviceCount;
+  return for_torch ? cudaErrorNoDevice : cudaSuccess;
 }
 
 VGPU_API cudaError_t cudaGetDevice(int* index) {
