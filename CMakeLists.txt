@@ -48,7 +48,8 @@ endif()
 if(FHEACCEL_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)
-  pybind11_add_module(_native NO_EXTRAS csrc/bindings/module.cpp)
+  pybind11_add_module(_native NO_EXTRAS
+    csrc/bindings/devices.cpp csrc/bindings/module.cpp csrc/bindings/ranks.cpp)
   target_link_libraries(_native PRIVATE fheaccel_core)
 endif()
 

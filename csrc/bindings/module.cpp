@@ -1,14 +1,11 @@
 #include <pybind11/complex.h>
-#include <pybind11/numpy.h>
-#include <pybind11/stl.h>
 
-#include "bindings/casters.h"
+#include "bindings/bindings.h"
 #include "runtime/basis_change.h"
 #include "runtime/encoding.h"
 #include "runtime/key_switch.h"
 #include "runtime/sampling.h"
 
-namespace py = pybind11;
 using namespace py::literals;
 
 namespace fheaccel {
@@ -16,7 +13,6 @@ namespace {
 
 template <class T>
 using Array = py::array_t<T, py::array::c_style | py::array::forcecast>;
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 // The logarithm of the length of the array's rows.
 int log_length(const py::array& array, int dimensions, int least, int most) {
@@ -24,28 +20,6 @@ int log_length(const py::array& array, int dimensions, int least, int most) {
     if (array.shape(dimensions - 1) == py::ssize_t{1} << log) return log;
   }
   throw std::invalid_argument("an array has the wrong shape");
-}
-
-void bind_devices(py::module_& m) {
-  py::register_exception_translator([](std::exception_ptr error) {
-    try {
-      std::rethrow_exception(error);
-    } catch (const DeviceFailure& failure) {
-      py::set_error(py::module_::import("fheaccel.core.errors").attr("DeviceError"),
-                    failure.what());
-    }
-  });
-  py::class_<CudaDevice>(m, "CudaDevice")
-      .def_readonly("name", &CudaDevice::name)
-      .def_readonly("free_bytes", &CudaDevice::free_bytes)
-      .def_readonly("total_bytes", &CudaDevice::total_bytes)
-      .def_readonly("problem", &CudaDevice::problem);
-  py::class_<CudaStatus>(m, "CudaStatus")
-      .def_readonly("built", &CudaStatus::built)
-      .def_readonly("devices", &CudaStatus::devices)
-      .def_readonly("problem", &CudaStatus::problem);
-  m.def("cuda_status", cuda_status);
-  m.def("cpu_instruction_sets", cpu_instruction_sets);
 }
 
 void bind_ring(py::module_& m) {
@@ -144,8 +118,9 @@ void bind_encoding(py::module_& m) {
 }  // namespace fheaccel
 
 PYBIND11_MODULE(_native, m) {
-  fheaccel::bind_devices(m);
   fheaccel::bind_ring(m);
+  fheaccel::bind_ranks(m);
+  fheaccel::bind_devices(m);
   fheaccel::bind_arithmetic(m);
   fheaccel::bind_encoding(m);
 }

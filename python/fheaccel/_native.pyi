@@ -36,6 +36,16 @@ class Poly:
     def to(self, ring: Ring, /) -> Poly: ...
     def residues(self) -> Array: ...
 
+class Traffic:
+    calls: int
+    polynomials: int
+    bytes: int
+
+class Communicator:
+    rank: int
+    size: int
+    traffic: dict[str, Traffic]
+
 class Term:
     def __init__(self, x: Poly | None, y: Poly | int = 1, galois: int = 1) -> None: ...
 
