@@ -23,12 +23,14 @@ add_library(fheaccel_core STATIC
   csrc/kernels/cpu/thread_pool.cpp
   csrc/runtime/arithmetic.cpp
   csrc/runtime/basis_change.cpp
+  csrc/runtime/conversions.cpp
   csrc/runtime/embedding.cpp
   csrc/runtime/encoding.cpp
   csrc/runtime/key_switch.cpp
   csrc/runtime/pool.cpp
   csrc/runtime/ring.cpp
-  csrc/runtime/sampling.cpp)
+  csrc/runtime/sampling.cpp
+  csrc/runtime/team.cpp)
 target_include_directories(fheaccel_core PUBLIC csrc)
 target_link_libraries(fheaccel_core PUBLIC Threads::Threads)
 # Encoding must round alike on every machine, so no multiply and add may fuse.

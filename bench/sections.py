@@ -41,7 +41,7 @@ def kernels(device: str, threads: Threads) -> Iterator[Measurement]:
         "NTT": (partial(native.ntt, x), len(basis)),
         "inverse NTT": (partial(native.inverse_ntt, x), len(basis)),
         "conversion from 12 limbs, with NTTs": (
-            partial(native.mod_up, x, [digit], basis),
+            partial(native.mod_up, [x], [digit], basis),
             len(rest),
         ),
         "automorphism": (products(Term(x, 1, 5**7)), len(basis)),

@@ -14,6 +14,7 @@ from fheaccel.schemes.ckks.encrypted import EncryptedEvaluator, moved
 from fheaccel.schemes.ckks.evaluator import Value
 from fheaccel.schemes.ckks.recorder import Recorder
 from fheaccel.schemes.ckks.simulator import Simulator
+from fheaccel.schemes.ckks.switching import Switcher
 
 
 @pytest.fixture(params=["encrypted", "simulated"])
@@ -29,7 +30,8 @@ def run(request, device):
         recorder, secret = Recorder(params), fa.SecretKey(params)
         circuit(recorder, Value(None, levels[0], len(values)), levels)
         ring = devices.make_ring(params._chain, devices.choose_device(device, 0, ""), None)
-        ev = EncryptedEvaluator(params, dict(secret._secret.switch_keys(recorder.keys)), ring)
+        keys = dict(secret._secret.switch_keys(recorder.ledger.all_keys))
+        ev = EncryptedEvaluator(params, Switcher(ring, keys))
         result = circuit(ev, moved(secret.encrypt(values, len(values))._value, ring), levels)
         assert result.level == levels[-1]
         return secret._decrypt_slots(result)

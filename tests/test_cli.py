@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import fheaccel as fa
 from fheaccel import _native as native
-from fheaccel.cli import app, run
+from fheaccel.cli import app, job, run
 from fheaccel.models import resnet
 
 
@@ -52,7 +52,7 @@ def test_run_reports_each_image_beside_pytorch(tmp_path, monkeypatch):
     params = fa.Params.ckks(14, log_n=13, bootstrap=True, insecure=True)
     monkeypatch.setattr(resnet, "load_weights", lambda *_: model)
     monkeypatch.setattr(run, "compile", partial(fa.compile, params=params))
-    monkeypatch.setattr(run, "Client", partial(fa.Client, insecure=True))
+    monkeypatch.setattr(job, "Client", partial(fa.Client, insecure=True))
     paths = [str(tmp_path / name) for name in ("[red].png", "grey.jpg")]
     Image.new("RGB", (5, 900), "red").save(paths[0])
     Image.new("L", (40, 40), 200).save(paths[1])

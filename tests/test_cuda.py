@@ -199,7 +199,7 @@ def test_a_call_is_one_launch_a_pass_with_no_bank_conflicts_or_wasted_sectors(tm
         from test_cuda import *
         x = native.sample_uniform(Ring.cuda(16, PRIMES, 0), range(4), SEED, 0)
         moved = native.sum_products(x.ring, range(4), [[Term(x, x, 5)]])
-        native.mod_switch(moved, range(2))[0].residues()
+        native.mod_switch(moved, range(4), range(2))[0].residues()
     """
     run_python(virtual_gpu("--counters", tmp_path / "counts.json"), "-c", script)
     counts = json.loads((tmp_path / "counts.json").read_text())

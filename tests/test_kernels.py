@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from fheaccel import _native as native
-from fheaccel._native import KeyUse, Poly, Ring, Term
+from fheaccel._native import KeySwitch, KeyUse, Poly, Ring, Term
 
 SEED = bytes(range(32))
 
@@ -167,7 +167,7 @@ def test_mod_up_gives_each_digit_centred(make_ring, sizes):
     words = np.concatenate([v % moduli(digit) for v, digit in zip(values, digits, strict=True)])
     x = native.ntt(Poly(ring, range(sum(sizes)), words.astype(np.uint32)))
     everything = list(range(len(PRIMES)))
-    for raised, expected in zip(native.mod_up(x, digits, everything), values, strict=True):
+    for raised, expected in zip(native.mod_up([x], digits, everything), values, strict=True):
         assert np.array_equal(native.inverse_ntt(raised).residues(), expected % moduli(everything))
 
 
@@ -184,7 +184,8 @@ def test_mod_switch_rounds_to_nearest(make_ring, log_n, source, target):
     ring, rng = make_ring(log_n), np.random.default_rng(log_n)
     old, new = (math.prod(PRIMES[i] for i in basis) for basis in (source, target))
     inputs = [big_integers(rng, old, 1 << log_n) for _ in range(2)]
-    results = native.mod_switch([coefficients_poly(ring, source, v) for v in inputs], target, -3)
+    polys = [coefficients_poly(ring, source, values) for values in inputs]
+    results = native.mod_switch(polys, source, target, factor=-3)
     for result, values in zip(results, inputs, strict=True):
         # The quotient has 20 or more fractional bits; a closer tie may go either way.
         clear = abs(centred(2 * values * new + old, 2 * old)) > old >> 19
@@ -199,10 +200,14 @@ def test_key_products_share_one_raised_operand(make_ring):
     special = math.prod(PRIMES[33:])
     (x,) = native.sum_products(ring, extended, [[Term(random_poly(ring, range(5), rng))]], special)
     keys = {g: [[random_poly(ring, extended, rng) for _ in "ba"] for _ in digits] for g in (1, 25)}
-    uses = [KeyUse(key, galois, [[Term(x, 2)], []]) for galois, key in keys.items()]
-    raised = native.mod_up(x, digits, extended)
+    uses = [KeyUse(key, galois, result) for result, (galois, key) in enumerate(keys.items())]
+    raised = native.mod_up([x], digits, extended)
     addend = 2 * np.concatenate([integers(x.select(range(5))), np.zeros((3, 2048), object)])
-    results = native.switch_keys(x, digits, extended, uses)
+    job = KeySwitch(
+        [x], [uses], digits, range(5), [33, 34, 35], lambda: [[Term(x, 2)], []] * 2, None
+    )
+    halves = native.broadcast(native.Team(), job)
+    results = halves[:2], halves[2:]
     for (galois, key), pair in zip(keys.items(), results, strict=True):
         moved = native.sum_products(ring, extended, [[Term(d, 1, galois)] for d in raised])
         for half, start in enumerate([addend, 0]):
@@ -254,7 +259,7 @@ def test_repeated_work_allocates_nothing(make_ring):
     x = random_poly(ring, range(20), np.random.default_rng(0))
     reserved = set()
     for _ in range(20):
-        native.mod_switch([x, x], range(18))
+        native.mod_switch([x, x], range(20), range(18))
         reserved.add(ring.reserved_bytes)
     assert len(reserved) == 1
 

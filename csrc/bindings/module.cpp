@@ -1,9 +1,8 @@
 #include <pybind11/complex.h>
 
 #include "bindings/bindings.h"
-#include "runtime/basis_change.h"
+#include "runtime/arithmetic.h"
 #include "runtime/encoding.h"
-#include "runtime/key_switch.h"
 #include "runtime/sampling.h"
 
 using namespace py::literals;
@@ -45,9 +44,11 @@ void bind_ring(py::module_& m) {
       .def("synchronize", [](const Ring& ring) { ring.kernels()->synchronize(); }, WithoutGil());
 
   py::class_<Poly>(m, "Poly")
+      .def(py::init([](RingPtr ring) { return Poly(ring, ring->log_n()); }))
       .def(py::init([](RingPtr ring, const Basis& basis, const Array<Word>& words) {
         const int log_size = log_length(words, 2, kMinLogSize, ring->log_n());
         if (size_t(words.shape(0)) != basis.size()) throw py::value_error("one row for each prime");
+        const py::gil_scoped_release release;
         return Poly::upload(ring, log_size, basis, words.data());
       }))
       .def_property_readonly("ring", &Poly::ring)
@@ -57,7 +58,11 @@ void bind_ring(py::module_& m) {
       .def("to", &Poly::to, WithoutGil())
       .def("residues", [](const Poly& poly) {
         Array<Word> words({poly.basis().size(), poly.size()});
-        poly.download(words.mutable_data());
+        Word* data = words.mutable_data();
+        {
+          const py::gil_scoped_release release;
+          poly.download(data);
+        }
         return words;
       });
 }
@@ -72,19 +77,9 @@ void bind_arithmetic(py::module_& m) {
              return Term{std::move(x), std::nullopt, std::move(y), galois};
            }),
            "x"_a, "y"_a = 1, "galois"_a = 1);
-  py::class_<KeyUse>(m, "KeyUse")
-      .def(py::init([](const std::vector<std::pair<Poly, Poly>>& digits, Word galois,
-                       std::array<Sum, 2> addends) {
-        KeyUse use{{}, galois, std::move(addends)};
-        for (const auto& [b, a] : digits) use.key.push_back({b, a});
-        return use;
-      }));
   m.def("ntt", ntt, WithoutGil());
   m.def("inverse_ntt", inverse_ntt, WithoutGil());
   m.def("sum_products", sum_products, "ring"_a, "basis"_a, "sums"_a, "factor"_a = 1, WithoutGil());
-  m.def("mod_up", mod_up, WithoutGil());
-  m.def("mod_switch", mod_switch, "polys"_a, "basis"_a, "factor"_a = 1, WithoutGil());
-  m.def("switch_keys", switch_keys, WithoutGil());
   m.def("sample_uniform", sample_uniform, WithoutGil());
   m.def("sample_small", sample_small, WithoutGil());
   m.def("chacha20_block", [](const Seed& seed, Word counter, std::array<Word, 3> nonce) {

@@ -2,17 +2,19 @@
 // rounding nor a raised digit has a bias.
 #pragma once
 
-#include "runtime/ring.h"
+#include "runtime/conversions.h"
 
 namespace fheaccel {
 
-// For each digit, x modulo the digit's primes as a polynomial over `basis`.
-std::vector<Poly> mod_up(const Poly& x, const std::vector<Basis>& digits, const Basis& basis);
+// For each x and then each digit, x modulo the digit's primes. This rank makes the limbs `basis`.
+std::vector<Poly> mod_up(const std::vector<Poly>& polys, const std::vector<Basis>& digits,
+                         const Basis& basis, const Spread& spread = {},
+                         const Meanwhile& meanwhile = {});
 
-// factor * round(x * Q' / Q) for each x, from its own modulus Q to the modulus Q' of `basis`, which
-// may both drop and add primes. This is rescaling, ModDown, or both at once.
-std::vector<Poly> mod_switch(const std::vector<Poly>& polys, const Basis& basis,
-                             const Integer& factor = {});
+// This rank's share of factor * round(x * Q' / Q) for each x, from the modulus Q of `from` to the
+// Q' of `to`, which may both drop and add primes. This is rescaling, ModDown, or both at once.
+std::vector<Poly> mod_switch(const std::vector<Poly>& polys, const Basis& from, const Basis& to,
+                             const Spread& spread = {}, const Integer& factor = {});
 
 // The conversion that writes to `out` the polynomial whose coefficients are given in 30-bit two's
 // complement digits: a limb for each digit, lowest first.

@@ -1,4 +1,4 @@
-// Hybrid key switching on one device.
+// Hybrid key switching, in four dataflows over a team. docs/dataflows.md compares them.
 //
 // Digit j of a key encrypts the old secret on digit j's primes and zero on all others. The usual
 // factor P, the special modulus, is in the operand instead of the key, so one key serves any P made
@@ -8,22 +8,35 @@
 #include <array>
 
 #include "runtime/arithmetic.h"
+#include "runtime/team.h"
 
 namespace fheaccel {
 
-using Pair = std::array<Poly, 2>;
-
-// One automorphism of the operand, switched with its key and added to `addends`.
+// One automorphism of an operand, switched with its key and added to one of the results.
 struct KeyUse {
-  std::vector<Pair> key;  // For each digit.
+  std::vector<std::array<Poly, 2>> key;  // For each digit.
   Word galois;
-  std::array<Sum, 2> addends;
+  size_t result;
 };
 
-// Raises `lifted`, which is P times a polynomial, once for all the uses. The results are over
-// `extended`, the operand's primes and P's, and still carry the factor P: callers add up as many
-// as they can before mod_switch divides it out.
-std::vector<Pair> switch_keys(const Poly& lifted, const std::vector<Basis>& digits,
-                              const Basis& extended, const std::vector<KeyUse>& uses);
+// A batch of key switches that share their communication. An operand is raised once for all its
+// uses, and a result is brought down once for all its summands.
+struct KeySwitch {
+  std::vector<Poly> operands;             // Each P times a polynomial.
+  std::vector<std::vector<KeyUse>> uses;  // Of each operand.
+  std::vector<Basis> digits;              // Those that this rank has keys for.
+  Basis basis, special;
+  // What the halves of the results start from, P times their value. Called while limbs travel.
+  std::function<std::vector<Sum>()> addends;
+  // Without one, the results stay over both bases and keep the factor P.
+  std::optional<Basis> target;
+};
+
+// Each gives the two halves of each result in turn. The first three give the same bits.
+std::vector<Poly> broadcast(const Team& team, const KeySwitch& job);
+std::vector<Poly> ring(const Team& team, const KeySwitch& job);
+std::vector<Poly> input_broadcast(const Team& team, const KeySwitch& job);
+// Needs a target, and digits that each lie on one member.
+std::vector<Poly> output_aggregation(const Team& team, const KeySwitch& job);
 
 }  // namespace fheaccel

@@ -13,16 +13,21 @@ Pool::~Pool() {
   for (const Slab& slab : slabs_) backend_->release(slab.memory, slab.bytes);
 }
 
-std::shared_ptr<Word> Pool::take(int log_size) {
+size_t Pool::stride(int log_size) { return (size_t{1} << log_size) + kGapWords; }
+
+std::shared_ptr<Word> Pool::take(int log_size, size_t limbs) {
+  size_t rounded = 1;
+  while (rounded < limbs) rounded *= 2;
+  const size_t words = rounded * stride(log_size);
   std::unique_lock lock(mutex_);
-  std::vector<Word*>& free = classes_[log_size].free;
-  if (free.empty()) grow(log_size);
-  Word* limb = free.back();
-  free.pop_back();
+  SizeClass& size_class = classes_[words];
+  if (size_class.free.empty()) grow(size_class, words, kFirstSlabLimbs / rounded);
+  Word* block = size_class.free.back();
+  size_class.free.pop_back();
   lock.unlock();
-  return {limb, [pool = shared_from_this(), log_size](Word* released) {
+  return {block, [pool = shared_from_this(), &size_class](Word* released) {
             const std::lock_guard guard(pool->mutex_);
-            pool->classes_[log_size].free.push_back(released);
+            size_class.free.push_back(released);
           }};
 }
 
@@ -33,17 +38,17 @@ size_t Pool::reserved_bytes() const {
   return bytes;
 }
 
-void Pool::grow(int log_size) {
-  SizeClass& size_class = classes_[log_size];
-  const size_t stride = (size_t{1} << log_size) + kGapWords, limb_bytes = stride * sizeof(Word);
-  const size_t count = std::clamp(size_class.limbs, kFirstSlabLimbs, kMaxSlabBytes / limb_bytes);
-  // Room first: neither recording the slab nor returning a limb may throw.
+void Pool::grow(SizeClass& size_class, size_t block_words, size_t least_blocks) {
+  const size_t block_bytes = block_words * sizeof(Word);
+  const size_t doubling = std::min(size_class.blocks, kMaxSlabBytes / block_bytes);
+  const size_t count = std::max({doubling, least_blocks, size_t{1}});
+  // Room first: neither recording the slab nor returning a block may throw.
   slabs_.reserve(slabs_.size() + 1);
-  size_class.free.reserve(size_class.limbs + count);
-  Word* memory = static_cast<Word*>(backend_->allocate(count * limb_bytes));
-  slabs_.push_back({memory, count * limb_bytes});
-  size_class.limbs += count;
-  for (size_t i = count; i-- > 0;) size_class.free.push_back(memory + i * stride);
+  size_class.free.reserve(size_class.blocks + count);
+  Word* memory = static_cast<Word*>(backend_->allocate(count * block_bytes));
+  slabs_.push_back({memory, count * block_bytes});
+  size_class.blocks += count;
+  for (size_t i = count; i-- > 0;) size_class.free.push_back(memory + i * block_words);
 }
 
 }  // namespace fheaccel

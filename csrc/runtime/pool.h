@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -16,8 +17,11 @@ class Pool : public std::enable_shared_from_this<Pool> {
   explicit Pool(std::shared_ptr<Backend> backend) : backend_(std::move(backend)) {}
   ~Pool();
 
-  // The limb keeps the pool alive.
-  std::shared_ptr<Word> take(int log_size);
+  // Words from the start of one limb to the start of the next.
+  static size_t stride(int log_size);
+
+  // Adjacent limbs, which keep the pool alive.
+  std::shared_ptr<Word> take(int log_size, size_t limbs = 1);
   size_t reserved_bytes() const;
 
  private:
@@ -27,15 +31,15 @@ class Pool : public std::enable_shared_from_this<Pool> {
   };
   struct SizeClass {
     std::vector<Word*> free;
-    size_t limbs = 0;
+    size_t blocks = 0;
   };
 
-  void grow(int log_size);
+  void grow(SizeClass& size_class, size_t block_words, size_t least_blocks);
 
   std::shared_ptr<Backend> backend_;
   mutable std::mutex mutex_;
   std::vector<Slab> slabs_;
-  SizeClass classes_[kMaxLogSize + 1];
+  std::map<size_t, SizeClass> classes_;  // By the words in a block.
 };
 
 }  // namespace fheaccel

@@ -14,6 +14,21 @@ bool is_prime(Word q) {
 
 }  // namespace
 
+bool contains(const Basis& basis, int prime) {
+  return std::find(basis.begin(), basis.end(), prime) != basis.end();
+}
+
+Basis joined(Basis basis, const Basis& more) {
+  basis.insert(basis.end(), more.begin(), more.end());
+  return basis;
+}
+
+Basis without(Basis basis, const Basis& excluded) {
+  const auto is_excluded = [&](int prime) { return contains(excluded, prime); };
+  basis.erase(std::remove_if(basis.begin(), basis.end(), is_excluded), basis.end());
+  return basis;
+}
+
 Word Integer::modulo(Word q) const {
   uint64_t residue = 0;
   for (size_t i = magnitude.size(); i-- > 0;) residue = (residue << 32 | magnitude[i]) % q;
@@ -67,7 +82,7 @@ Word* Poly::limb(int prime) const {
 }
 
 Word* Poly::add_limb(int prime) {
-  add(prime, ring_->pool().take(log_size_));
+  add_limb(prime, ring_->pool().take(log_size_));
   return limbs_.back().get();
 }
 
@@ -109,7 +124,7 @@ const std::shared_ptr<Word>& Poly::shared_limb(int prime) const {
   return limbs_[index];
 }
 
-void Poly::add(int prime, std::shared_ptr<Word> limb) {
+void Poly::add_limb(int prime, std::shared_ptr<Word> limb) {
   if (static_cast<size_t>(prime) >= ring_->primes().size() || has(prime)) {
     throw std::invalid_argument("a basis names each of the ring's primes at most once");
   }

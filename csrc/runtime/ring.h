@@ -13,6 +13,10 @@ namespace fheaccel {
 // Indices into the ring's primes.
 using Basis = std::vector<int>;
 
+bool contains(const Basis& basis, int prime);
+Basis joined(Basis basis, const Basis& more);
+Basis without(Basis basis, const Basis& excluded);
+
 // An integer of any size.
 struct Integer {
   bool negative = false;
@@ -76,8 +80,9 @@ class Poly {
   Word* limb(int prime) const;
 
   Word* add_limb(int prime);
-  void add_vanishing_limb(int prime) { add(prime, nullptr); }
-  void share_limb(int prime, const Poly& owner) { add(prime, owner.shared_limb(prime)); }
+  void add_limb(int prime, std::shared_ptr<Word> limb);
+  void add_vanishing_limb(int prime) { add_limb(prime, nullptr); }
+  void share_limb(int prime, const Poly& owner) { add_limb(prime, owner.shared_limb(prime)); }
 
   Poly select(const Basis& basis) const;
   // Shares the limbs if both rings are on one CPU, and copies them otherwise.
@@ -89,7 +94,6 @@ class Poly {
  private:
   size_t position(int prime) const;
   const std::shared_ptr<Word>& shared_limb(int prime) const;
-  void add(int prime, std::shared_ptr<Word> limb);
 
   RingPtr ring_;
   int log_size_;

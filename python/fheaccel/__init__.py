@@ -1,13 +1,16 @@
 """Fully homomorphic encryption on CPUs and GPUs. The names below are the whole public interface."""
 
+from fheaccel import distributed
 from fheaccel.api.ciphertext import Ciphertext
+from fheaccel.api.client import Client, EncryptedBatch
 from fheaccel.api.context import Context
 from fheaccel.api.files import load, save
 from fheaccel.api.keyset import EvaluationKeys
-from fheaccel.api.parties import Client, EncryptedBatch, Server
 from fheaccel.api.program import Program, compile
 from fheaccel.api.secret import PublicKey, SecretKey
+from fheaccel.api.server import Server
 from fheaccel.api.spec import Spec
+from fheaccel.api.tracing import streams
 from fheaccel.core.errors import FheError
 from fheaccel.core.params import Params
 
@@ -25,6 +28,8 @@ __all__ = [
     "Server",
     "Spec",
     "compile",
+    "distributed",
     "load",
     "save",
+    "streams",
 ]

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from fheaccel.api.context import Context
+from fheaccel.api.engine import Engine
 from fheaccel.api.keyset import require_same_secret
 from fheaccel.api.operators import Operators
-from fheaccel.api.values import require_type, require_within
+from fheaccel.api.values import require_within
 from fheaccel.compiler import graph, operations
 from fheaccel.compiler.simulation import BOOTSTRAP_SLACK
-from fheaccel.core.devices import host_ring
+from fheaccel.core.digest import digest
 from fheaccel.core.errors import InputError, LevelError, MismatchError, ParameterError
 from fheaccel.core.params import Params
-from fheaccel.schemes.ckks.encrypted import moved
 from fheaccel.schemes.ckks.evaluator import Value
+
+if TYPE_CHECKING:
+    from fheaccel.api.context import Context
 
 # No operation adds more noise than this over the scale.
 _NOISE = 2.0**22
@@ -36,7 +38,9 @@ class Ciphertext(Operators):
     _is_complex: bool
     # What the declared magnitudes imply for this one; decryption holds it to that.
     _limit: float
-    _context: Context | None = None
+    _context: Engine | None = field(default=None, metadata={"stored": False})
+    # In a group, a digest of how this came about. The ranks compare theirs before they gather it.
+    _history: str = field(default="", metadata={"stored": False})
 
     @property
     def level(self) -> int:
@@ -48,30 +52,59 @@ class Ciphertext(Operators):
         return self._value.slots
 
     def to(self, context: Context) -> Self:
-        """This ciphertext where `context` can compute on it."""
-        require_type(context, Context, "the destination")
-        require_same_secret(self, context._keys, "the ciphertext and the context's keys")
-        return replace(self, _value=moved(self._value, context._evaluator.ring), _context=context)
+        """This ciphertext where `context` can compute on it. In a group, each rank passes the same
+        one, and keeps its share."""
+        if not isinstance(context, Engine) or callable(context):
+            raise InputError(f"the destination must be Context, not {type(context).__name__}")
+        return self._to(context)
 
     def cpu(self) -> Self:
-        """This ciphertext in host memory, apart from any context."""
-        ring = host_ring(self.params._chain)
-        return replace(self, _value=moved(self._value, ring), _context=None)
+        """This ciphertext in host memory, apart from any context. In a group, every rank calls
+        this, and gets all of it."""
+        if (context := self._context) is None:
+            return self
+        cure = "give every rank the same ciphertexts, weights and operations"
+        with context._peers.in_step():
+            context._evaluator.ring.synchronize()
+        context._peers.agree("cpu", {"results": self._history}, cure)
+        with context._peers.in_step():
+            (value,) = context._gather([(self._value, context._evaluator.team)])
+        return replace(self, _value=value, _context=None, _history="")
 
     def __repr__(self) -> str:
         place = "no context" if self._context is None else self._context.device
         return f"Ciphertext({len(self)} values, {self.slots} slots, level {self.level}, {place})"
+
+    def _to(self, context: Engine) -> Self:
+        if self._context is context:
+            return self
+        peers, what, history = context._peers, "the ciphertext and the context's keys", ""
+        peers.together("to", lambda: require_same_secret(self, context._label, what))
+        whole = self.cpu()
+        if peers.others:
+            cure = "encrypt once, then load one file on every rank or use group.broadcast"
+            peers.agree("to", {"ciphertexts": (history := digest(whole._value))}, cure)
+        with peers.in_step():
+            value = context._scatter(whole._value, context._evaluator.team)
+        return replace(self, _value=value, _context=context, _history=history)
+
+    def _whole(self) -> Self:
+        """For what one rank may do alone, and so must not gather."""
+        if self._context is not None and self._context._peers.others:
+            raise InputError(
+                "the ciphertext is spread over the ranks; first call .cpu() on every one of them"
+            )
+        return self
 
     def _apply(
         self, operation: graph.Operation, others: list[Self], length: int, is_complex: bool
     ) -> Self:
         operands = [self, *others]
         context = _common_context(operands)
-        ring = context._evaluator.ring
         level = min(x.level for x in operands) - operations.depth(operation)
         match operation:
             case graph.Rotate(steps):
-                operation = graph.Rotate(context._keys._rotation_for(steps, self.slots))
+                operation = graph.Rotate(context._label._rotation_for(steps, self.slots))
             case graph.Add(constant):
                 require_within(np.asarray(constant), self.params.max_value, "the operand")
             case graph.Bootstrap():
@@ -79,11 +112,18 @@ class Ciphertext(Operators):
         if level < 0:
             cure = "call bootstrap() first" if self.params.bootstrap else "use bootstrap=True"
             raise LevelError(f"no levels left for this multiplication; raise the depth, or {cure}")
-        values = {x: x._value if x._context else moved(x._value, ring) for x in operands}
-        value = operations.run(context._evaluator, operation, [values[x] for x in operands], level)
+        placed = {x: x._to(context) for x in dict.fromkeys(operands)}
+        values = [placed[x]._value for x in operands]
+        with context._peers.in_step():
+            value = operations.run(context._evaluator, operation, values, level)
+        history = ""
+        if context._peers.others:
+            history = digest([operation, [placed[x]._history for x in operands]])
         limit = _limit(operation, [x._limit for x in operands]) + _NOISE / value.level.scale
         limit = min(limit, self.params.max_value)
-        return type(self)(self.params, self._secret_id, value, length, is_complex, limit, context)
+        return type(self)(
+            self.params, self._secret_id, value, length, is_complex, limit, context, history
+        )
 
     def _bootstrap_level(self, level: int | None) -> int:
         if not self.params.bootstrap:
@@ -96,7 +136,7 @@ class Ciphertext(Operators):
         return self.params.depth if level is None else int(level)
 
 
-def _common_context(operands: Sequence[Ciphertext]) -> Context:
+def _common_context(operands: Sequence[Ciphertext]) -> Engine:
     first = operands[0]
     for other in operands[1:]:
         require_same_secret(first, other, "the operands")

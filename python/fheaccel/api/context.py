@@ -2,46 +2,57 @@
 
 from __future__ import annotations
 
-from fheaccel.api.keyset import EvaluationKeys
-from fheaccel.api.values import require_type
-from fheaccel.core import devices
+from fheaccel.api.engine import Engine
+from fheaccel.api.group import Group
+from fheaccel.api.keyset import EvaluationKeys, general_uses
+from fheaccel.api.startup import Startup, resolve_group
+from fheaccel.core.dataflows import AUTO
 from fheaccel.core.errors import MismatchError
-from fheaccel.schemes.ckks.encrypted import EncryptedEvaluator
+from fheaccel.core.keys import parse, stored_bytes
+from fheaccel.core.ranks.seating import take_seat
 from fheaccel.schemes.ckks.plaintexts import DEFAULT_BUDGET
 
 
-class Context:
+class Context(Engine):
     """Evaluation keys on a device: "auto", "cpu", "cuda" or "cuda:N". It holds no secret.
 
     "auto" takes a GPU if there is one that is supported and has room. `threads` is for the CPU,
-    and defaults to all its cores.
+    and defaults to this rank's share of the cores.
+
+    With a `group`, the limbs of keys and ciphertexts are spread over its ranks, which all make the
+    same calls; all but rank 0 may pass None for the keys. `keyswitch` is "auto", "broadcast",
+    "input-broadcast", "output-aggregation" or "ring".
     """
 
     def __init__(
-        self, keys: EvaluationKeys, device: str = "auto", threads: int | None = None
+        self,
+        keys: EvaluationKeys | None,
+        device: str = "auto",
+        threads: int | None = None,
+        *,
+        group: Group | None = None,
+        keyswitch: str = AUTO,
     ) -> None:
-        require_type(keys, EvaluationKeys, "keys")
-        if keys._rotations is None:
+        startup = Startup("Context", keys, resolve_group(group), keyswitch)
+        peers, label, params = startup.peers, startup.label, startup.label.params
+        if label._rotations is None:
             raise MismatchError(
                 "these keys serve only the program they were made for; give them to its Server, "
                 "or make general ones with SecretKey.evaluation_keys()"
             )
-        params = keys.params
-        needed = 2 * keys._stored_bytes
+        startup.require_ranks("call evaluation_keys")
+        if keys is not None and not peers.others:
+            shares = [{name: key.shape for name, key in keys._keys.items() if parse(name)[1] == 1}]
+        else:
+            uses = general_uses(params, label._rotations, startup.policy)
+            shares = [uses.keys_of(rank) for rank in range(peers.size)]
+        needed = 2 * stored_bytes(shares[peers.rank].values(), params.log_n)
         if params.bootstrap:
-            needed += DEFAULT_BUDGET * params.slots >> 15
-        device = devices.choose_device(device, needed, "the keys")
-        ring = devices.make_ring(params._chain, device, threads)
-        self._keys = keys
-        self._evaluator = EncryptedEvaluator(params, keys._keys, ring)
-
-    @property
-    def device(self) -> str:
-        return self._evaluator.ring.device
+            needed += (DEFAULT_BUDGET * params.slots >> 15) // peers.size
+        seat = take_seat(peers, device, threads, needed, "the keys")
+        super().__init__(startup.evaluator(seat, shares), peers, label)
 
     def synchronize(self) -> None:
         """Waits for the work that has been started; on a GPU, operations return before it ends."""
-        self._evaluator.ring.synchronize()
-
-    def __repr__(self) -> str:
-        return f"Context({self.device}: {self._evaluator.ring.description})"
+        with self._peers.in_step():
+            self._evaluator.ring.synchronize()

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Protocol
 
 from fheaccel.compiler import graph, operations
 from fheaccel.core import keys
+from fheaccel.core.dataflows import Policy
 from fheaccel.core.devices import format_bytes
+from fheaccel.core.digest import digest
 from fheaccel.core.errors import MismatchError, MissingKeyError
 from fheaccel.core.params import Params
 from fheaccel.schemes.ckks.evaluator import Value
-from fheaccel.schemes.ckks.recorder import Recorder
+from fheaccel.schemes.ckks.recorder import Ledger, Recorder
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -25,6 +27,7 @@ class EvaluationKeys:
     _keys: dict[str, keys.SwitchKey]
     # The rotations that serve every level; None for a program's keys, which serve only its own.
     _rotations: tuple[int, ...] | None
+    _ranks: int
 
     def __repr__(self) -> str:
         return f"EvaluationKeys({len(self._keys)} keys, {format_bytes(self._stored_bytes)})"
@@ -32,6 +35,26 @@ class EvaluationKeys:
     @property
     def _stored_bytes(self) -> int:
         return keys.stored_bytes((key.shape for key in self._keys.values()), self.params.log_n)
+
+    @property
+    def _fingerprint(self) -> str:
+        return digest([self._secret_id, [key.seed for key in self._keys.values()]])
+
+    def _label(self) -> EvaluationKeys:
+        """What there is to know of the keys, without them."""
+        return EvaluationKeys(self.params, self._secret_id, {}, self._rotations, self._ranks)
+
+    def _require(self, plan: keys.KeyPlan) -> None:
+        for name, shape in plan.items():
+            key = self._keys.get(name)
+            if key is None or key.shape | shape != key.shape:
+                raise MissingKeyError(
+                    f"the keys lack {name!r}, which the program needs; make them with "
+                    "Client(program.spec).evaluation_keys()"
+                )
+
+    def _supply(self, plan: keys.KeyPlan) -> Iterator[tuple[str, keys.SwitchKey]]:
+        return ((name, self._keys[name]) for name in plan)
 
     def _rotation_for(self, steps: int, slots: int) -> int:
         known = self._rotations or ()
@@ -44,28 +67,34 @@ class EvaluationKeys:
         )
 
 
-def general_plan(params: Params, rotations: Sequence[int]) -> keys.KeyPlan:
+def general_plan(params: Params, rotations: Sequence[int], ranks: int) -> keys.KeyPlan:
+    ledgers = (general_uses(params, rotations, policy) for policy in Policy.covering(ranks))
+    return keys.merged(item for ledger in ledgers for item in ledger.all_keys.items())
+
+
+def general_uses(params: Params, rotations: Sequence[int], policy: Policy) -> Ledger:
     """Products, conjugation and these rotations at every level, and any bootstrap."""
-    recorder = Recorder(params)
-    recorder.keys |= _bootstrap_plan(params) if params.bootstrap else {}
+    recorder = Recorder(params, policy)
+    if params.bootstrap:
+        recorder.ledger.switches |= _bootstrap_uses(params, policy).switches
     for index, level in enumerate(params._levels):
         x = Value(None, level, params.slots)
-        recorder.conjugate(x)
-        for steps in rotations:
-            recorder.rotate(x, steps)
+        recorder.turn([(x, steps) for steps in (None, *rotations)])
         if index > 0:
             operations.run(recorder, graph.Multiply(), [x, x], index - 1)
-    return recorder.keys
+    return recorder.ledger
 
 
 @cache
-def _bootstrap_plan(params: Params) -> keys.KeyPlan:
-    recorder = Recorder(params)
-    for log_slots in range(params.log_n):
-        x = Value(None, params._levels[0], 1 << log_slots)
-        for level in range(params.depth + 1):
+def _bootstrap_uses(params: Params, policy: Policy) -> Ledger:
+    recorder = Recorder(params, policy)
+    for level in range(params.depth + 1):
+        for log_slots in range(params.log_n):
+            x = Value(None, params._levels[0], 1 << log_slots)
             operations.run(recorder, graph.Bootstrap(1.0, False), [x], level)
-    return recorder.keys
+        # Its halves run on other teams, whatever the slots.
+        operations.run(recorder, graph.Bootstrap(1.0, True), [x], level)
+    return recorder.ledger
 
 
 class _Keyed(Protocol):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import secrets
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,15 +10,18 @@ from typing import Any
 
 from fheaccel.api import tracing
 from fheaccel.api.spec import Spec
-from fheaccel.api.values import as_integer, require_type
+from fheaccel.api.values import as_integer, as_ranks, require_type
 from fheaccel.compiler import planning, simulation
 from fheaccel.compiler.graph import Bootstrap, Graph
 from fheaccel.compiler.placement import Placement, total_depth
 from fheaccel.core import keys
+from fheaccel.core.dataflows import Policy
 from fheaccel.core.devices import format_bytes
+from fheaccel.core.digest import digest
 from fheaccel.core.errors import CompileError, InputError
 from fheaccel.core.params import Params
 from fheaccel.core.security import MAX_LOG_PQ
+from fheaccel.schemes.ckks.recorder import Ledger
 
 # Python, PyTorch and the tables of twiddles.
 _PROCESS_BYTES = 600 << 20
@@ -34,6 +36,7 @@ class Program:
     _graph: Graph  # Without levels, so that it can be placed again under other parameters.
     _placement: Placement
     _batch: int
+    _ranks: int
 
     @cached_property
     def spec(self) -> Spec:
@@ -47,7 +50,8 @@ class Program:
             inputs,
             levels,
             outputs,
-            self._needs.keys,
+            self._keys,
+            self._ranks,
             self.peak_bytes,
         )
 
@@ -58,23 +62,14 @@ class Program:
 
     @property
     def key_bytes(self) -> int:
-        """As the keys are stored and sent. A server expands them to twice this."""
-        return keys.stored_bytes(self._needs.keys.values(), self.params.log_n)
+        """As the keys are stored and sent. A server expands those it uses to twice that."""
+        return keys.stored_bytes(self._keys.values(), self.params.log_n)
 
     @property
     def peak_bytes(self) -> int:
-        """An estimate of a server's memory, keys included."""
-        needs, placement, params = self._needs, self._placement, self.params
-        ends = [placement.steps[i] for port in placement.inputs + placement.outputs for i in port]
-        limbs = sum(2 * len(params._chain.basis(params._levels[s.level].bits)) for s in ends)
-        batch = self._batch * limbs * 4 << params.log_n
-        return (
-            _PROCESS_BYTES
-            + 2 * self.key_bytes
-            + needs.bootstrap_bytes
-            + needs.working_bytes
-            + batch
-        )
+        """An estimate of a server's memory, keys included. With ranks, of the largest one when
+        they all work on one sample."""
+        return max(self._peak_bytes(Policy(self._ranks), 1, rank) for rank in range(self._ranks))
 
     def simulate(self, *inputs: Any) -> Any:
         """What decryption would give, approximation error and noise included, without any keys.
@@ -85,32 +80,72 @@ class Program:
         return self.spec._unpack(simulation.simulate(self.params, self._placement, packed), batched)
 
     def __repr__(self) -> str:
-        stored = f"{format_bytes(self.key_bytes)} stored, {format_bytes(2 * self.key_bytes)} in use"
+        ledger = self._needs(Policy(self._ranks)).ledger
+        in_use = max(self._key_bytes_in_use(ledger, rank) for rank in range(self._ranks))
+        each = f" on each of {self._ranks} ranks" if self._ranks > 1 else ""
+        stored = f"{format_bytes(self.key_bytes)} stored, {format_bytes(in_use)} in use{each}"
         rows = {
             "parameters": repr(self.params),
             "levels": total_depth(self._graph),
             "bootstraps": self.bootstraps,
-            "keys": f"{len(self._needs.keys)}; {stored}",
-            "peak memory": f"about {format_bytes(self.peak_bytes)}",
+            "keys": f"{len(self._keys)}; {stored}",
+            "peak memory": f"about {format_bytes(self.peak_bytes)}{each}",
         }
         return "\n".join(f"{name:<12} {value}" for name, value in rows.items())
 
     @cached_property
-    def _needs(self) -> planning.Needs:
-        return planning.measure(self.params, self._placement)
+    def _keys(self) -> keys.KeyPlan:
+        ledgers = (self._needs(policy).ledger for policy in Policy.covering(self._ranks))
+        return keys.merged(item for ledger in ledgers for item in ledger.all_keys.items())
+
+    @cached_property
+    def _measured(self) -> dict[tuple[Policy | None, int], planning.Needs]:
+        return {}
+
+    def _needs(self, policy: Policy | None = None, groups: int = 1) -> planning.Needs:
+        case = policy if policy and policy.ranks > 1 else None, groups
+        if case not in self._measured:
+            self._measured[case] = planning.measure(self.params, self._placement, *case)
+        return self._measured[case]
+
+    def _group_counts(self, ranks: int) -> list[int]:
+        """The equal groups that the ranks could form, each with a sample of the batch."""
+        return [count for count in range(1, min(self._batch, ranks) + 1) if ranks % count == 0]
+
+    def _key_bytes_in_use(self, ledger: Ledger, rank: int) -> int:
+        return 2 * keys.stored_bytes(ledger.keys_of(rank).values(), self.params.log_n)
+
+    def _peak_bytes(self, policy: Policy, groups: int, rank: int) -> int:
+        """Of a rank in the first of the groups."""
+        needs, placement, params = self._needs(policy, groups), self._placement, self.params
+        ends = [placement.steps[i] for port in placement.inputs + placement.outputs for i in port]
+        limbs = sum(2 * len(params._chain.basis(params._levels[s.level].bits)) for s in ends)
+        return (
+            _PROCESS_BYTES
+            + self._key_bytes_in_use(needs.ledger, rank)
+            + needs.ledger.plaintext_bytes(rank, recurring=True)
+            + needs.working_bytes
+            + (self._batch * limbs * 4 << params.log_n)
+        )
 
 
 def compile(
-    model: Callable[..., Any], calibration: Any, *, batch: int = 1, params: Params | None = None
+    model: Callable[..., Any],
+    calibration: Any,
+    *,
+    batch: int = 1,
+    ranks: int = 1,
+    params: Params | None = None,
 ) -> Program:
     """Compiles a `torch.nn.Module`, or a function of ciphertexts, to run encrypted.
 
     `calibration` is a batch of typical inputs, or a tuple of batches for several inputs; it fixes
-    shapes and ranges. `batch` is the number of samples that the memory plan allows for. Without
-    `params`, the fastest ones with 128-bit security are chosen.
+    shapes and ranges. `batch` is the number of samples to plan for, which on several `ranks` run
+    side by side. Without `params`, the fastest ones with 128-bit security are chosen.
     """
     if as_integer(batch, "batch") < 1:
         raise InputError(f"batch is {batch}; use a whole number from 1")
+    ranks = as_ranks(ranks)
     if params is not None:
         require_type(params, Params, "params")
     max_slots = params.slots if params else 1 << (max(MAX_LOG_PQ) - 1)
@@ -124,4 +159,6 @@ def compile(
     else:
         raise CompileError(f"cannot compile {type(model).__name__}; give a module or a function")
     params, placement = planning.plan(graph, params)
-    return Program(params, secrets.token_hex(16), graph, placement, int(batch))
+    # By its contents, so that ranks which each compile the model have the same program.
+    program_id = digest([params, graph.inputs, graph.outputs, placement])
+    return Program(params, program_id, graph, placement, int(batch), ranks)

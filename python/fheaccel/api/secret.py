@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from fheaccel.api.keyset import EvaluationKeys, general_plan, require_same_secre
 from fheaccel.api.values import (
     Progress,
     as_integer,
+    as_ranks,
     as_vector,
     no_progress,
     padded,
@@ -59,7 +60,7 @@ class SecretKey:
         """The values, real unless something complex went in."""
         require_type(ciphertext, Ciphertext, "the argument of decrypt")
         require_same_secret(ciphertext, self, "the ciphertext and this key")
-        slots = self._decrypt_slots(ciphertext._value)
+        slots = self._decrypt_slots(ciphertext._whole()._value)
         largest, max_value = np.abs(slots).max(), self.params.max_value
         if not largest <= max_value * (1 + _TOLERANCE):
             padding = np.abs(slots[: len(ciphertext)]).max() <= max_value
@@ -80,24 +81,31 @@ class SecretKey:
         top = self.params._chain.basis(self.params._levels[-1].bits)
         return PublicKey(self.params, self._secret_id, self._secret.public_key(top))
 
-    def evaluation_keys(self, rotations: Iterable[int] = ()) -> EvaluationKeys:
-        """Keys for products, conjugation, these rotations and, if enabled, bootstrapping."""
+    def evaluation_keys(self, rotations: Iterable[int] = (), ranks: int = 1) -> EvaluationKeys:
+        """Keys for products, conjugation, these rotations and, if enabled, bootstrapping.
+
+        They serve one device, and with `ranks` also every dataflow in a group of that size.
+        """
         if not isinstance(rotations, Iterable):
             raise InputError(f"rotations must be a list, such as [1, -3], not {rotations!r}")
         steps = tuple(dict.fromkeys(as_integer(step, "a rotation") for step in rotations))
-        made = self._switch_keys(general_plan(self.params, steps), no_progress)
-        return EvaluationKeys(self.params, self._secret_id, made, steps)
+        ranks = as_ranks(ranks)
+        made = self._switch_keys(general_plan(self.params, steps, ranks), no_progress)
+        return EvaluationKeys(self.params, self._secret_id, made, steps, ranks)
 
     def _switch_keys(self, plan: keys.KeyPlan, progress: Progress) -> dict[str, keys.SwitchKey]:
         total = keys.stored_bytes(plan.values(), self.params.log_n)
         devices.require_memory("cpu", total, "the keys")
-        made: dict[str, keys.SwitchKey] = {}
-        done = 0
-        for name, key in self._secret.switch_keys(plan):
-            made[name] = key
+        return dict(self._make_keys(plan, progress))
+
+    def _make_keys(
+        self, plan: keys.KeyPlan, progress: Progress
+    ) -> Iterator[tuple[str, keys.SwitchKey]]:
+        done, total = 0, keys.stored_bytes(plan.values(), self.params.log_n)
+        for count, (name, key) in enumerate(self._secret.switch_keys(plan), 1):
             done += keys.stored_bytes([key.shape], self.params.log_n)
-            progress(done / total, f"key {len(made)} of {len(plan)}")
-        return made
+            progress(done / total, f"key {count} of {len(plan)}")
+            yield name, key
 
     def _decrypt_slots(self, x: Value) -> Array:
         return encoding.decrypt(self._secret, x.data, x.level, x.slots, self.params.max_value)

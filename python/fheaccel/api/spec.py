@@ -29,6 +29,7 @@ class Spec:
     _input_levels: tuple[tuple[int, ...], ...]
     _outputs: tuple[Port, ...]
     _keys: keys.KeyPlan
+    _ranks: int
     _peak_bytes: int
 
     def __repr__(self) -> str:

@@ -4,19 +4,43 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from fheaccel.api.operators import Operators
-from fheaccel.api.values import as_numbers
+from fheaccel.api.values import as_integer, as_numbers
 from fheaccel.compiler import graph
 from fheaccel.core.arrays import Array, next_power_of_two
 from fheaccel.core.errors import CompileError, FheError, InputError
 
 # Each value, given or computed, may be this many times the largest that it is on the examples.
 _MARGIN = 2.0
+
+_T = TypeVar("_T")
+_stream: ContextVar[graph.Stream] = ContextVar("stream", default=())
+
+
+def streams(function: Callable[[int], _T], count: int) -> list[_T]:
+    """The list of `function(0)` to `function(count - 1)`.
+
+    In a function that is being compiled, each call's operations are placed on ranks of their own,
+    and run side by side as far as they are independent. Elsewhere they run one after another.
+    """
+    if not callable(function):
+        raise InputError(f"streams takes a function of an index, not {type(function).__name__}")
+    if as_integer(count, "the count of streams") < 1:
+        raise InputError(f"the count of streams is {count}; use a whole number from 1")
+    results = []
+    for index in range(count):
+        outer = _stream.set((*_stream.get(), (index, int(count))))
+        try:
+            results.append(function(index))
+        finally:
+            _stream.reset(outer)
+    return results
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +69,8 @@ class _Traced(Operators):
             operation = replace(operation, bound=max(operation.bound, calibrated))
         name = f"{type(operation).__name__.lower()} #{len(self._graph.nodes)}"
         inputs = tuple(x._index for x in operands)
-        index = self._graph.add(_node(operation, inputs, examples, name, is_complex))
+        node = _node(operation, inputs, examples, name, is_complex)
+        index = self._graph.add(replace(node, stream=_stream.get()))
         return replace(
             self,
             _index=index,

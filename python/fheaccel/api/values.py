@@ -11,6 +11,8 @@ import numpy as np
 from fheaccel.core.arrays import Array
 from fheaccel.core.errors import InputError, RangeError
 
+_MAX_RANKS = 1024
+
 # Called with the fraction that is done, and the name of what is under way.
 Progress: TypeAlias = Callable[[float, str], None]
 
@@ -72,6 +74,12 @@ def require_within(values: Array, max_value: float, what: str) -> None:
 def as_integer(value: Any, what: str) -> int:
     if not isinstance(value, numbers.Integral):
         raise InputError(f"{what} must be a whole number, not {value!r}")
+    return int(value)
+
+
+def as_ranks(value: Any) -> int:
+    if not 1 <= as_integer(value, "ranks") <= _MAX_RANKS:
+        raise InputError(f"ranks is {value}; use a whole number from 1 to {_MAX_RANKS}")
     return int(value)
 
 

@@ -11,11 +11,18 @@ from rich import progress as bars
 from rich.console import Console
 
 from fheaccel.api.values import Progress
+from fheaccel.core import dataflows
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
 DeviceOption = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 ThreadsOption = Annotated[
-    int | None, typer.Option(help="CPU threads that evaluate.", show_default="all cores")
+    int | None, typer.Option(help="CPU threads that evaluate.", show_default="a rank's cores")
+]
+KeyswitchOption = Annotated[
+    str, typer.Option(help=f"The dataflow between ranks: {', '.join(dataflows.CHOICES)}.")
+]
+TimeoutOption = Annotated[
+    float, typer.Option(metavar="SECONDS", help="How long ranks wait for one that is absent.")
 ]
 
 results = Console(markup=False, highlight=False, soft_wrap=True)

@@ -1,7 +1,6 @@
 """`fheaccel run`: a model, encrypted, beside PyTorch."""
 
 import json
-import time
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,12 +11,13 @@ import typer
 from rich.table import Table
 from rich.text import Text
 
-from fheaccel import Client, Program, Server, compile
+from fheaccel import Program, compile, distributed
+from fheaccel.api.group import DEFAULT_TIMEOUT
 from fheaccel.cli import common
-from fheaccel.cli.common import messages, progress_bar, results
-from fheaccel.core import devices
+from fheaccel.cli.common import messages, results
+from fheaccel.cli.job import Job, Outcome
 from fheaccel.core.arrays import Array
-from fheaccel.core.devices import format_bytes
+from fheaccel.core.dataflows import AUTO
 from fheaccel.core.errors import FheError
 
 app = typer.Typer(help="Run a model encrypted, beside PyTorch.", no_args_is_help=True)
@@ -26,11 +26,12 @@ _TOP_CLASSES = 3
 
 
 @dataclass(frozen=True)
-class _Outcome:
-    logits: Array
-    device: str
-    key_seconds: float
-    seconds: float
+class _Task:
+    program: Program
+    paths: list[Path]
+    inputs: Array
+    expected: Array
+    classes: tuple[str, ...]
 
 
 @app.command()
@@ -48,11 +49,25 @@ def resnet20(
     ] = None,
     device: common.DeviceOption = "auto",
     threads: common.ThreadsOption = None,
+    keyswitch: common.KeyswitchOption = AUTO,
+    timeout: common.TimeoutOption = DEFAULT_TIMEOUT,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Classify images into CIFAR-10's classes, encrypted at 128-bit security."""
-    devices.choose_device(device, 0, "the program")
-    devices.check_threads(threads)
+    """Classify images into CIFAR-10's classes, encrypted at 128-bit security.
+
+    Under torchrun, the ranks share the work.
+    """
+    job = Job(distributed.init(timeout), device, threads, keyswitch)
+    task = job.on_rank_0(lambda: _prepare(images, weights, calibration, job.group.size))
+    if task is None:
+        job.assist()
+    else:
+        _report(task, job.run(task.program, task.inputs), as_json)
+
+
+def _prepare(
+    images: list[Path] | None, weights: Path | None, calibration: Path | None, ranks: int
+) -> _Task:
     if not (find_spec("torch") and find_spec("PIL")):
         raise FheError('this needs PyTorch and Pillow; run pip install ".[models]" in the checkout')
     # Only here, so that the other commands start quickly and work without PyTorch.
@@ -73,61 +88,40 @@ def resnet20(
 
     messages.print("Compiling ResNet-20")
     samples = resnet.normalise(np.concatenate([pictures.calibration_images(), *own]))
-    program = compile(model, samples, batch=len(paths))
+    program = compile(model, samples, batch=len(paths), ranks=ranks)
     messages.print(str(program))
-    outcome = _run_encrypted(program, inputs, device, threads)
+    # An input outside the calibrated ranges is found now, not after minutes of evaluation.
+    program.simulate(inputs)
+    return _Task(program, paths, inputs, expected, resnet.CLASSES)
 
-    rows = list(zip(paths, outcome.logits, expected, strict=True))
-    max_error, peak = float(np.abs(outcome.logits - expected).max()), common.peak_memory()
+
+def _report(task: _Task, outcome: Outcome, as_json: bool) -> None:
+    rows = list(zip(task.paths, outcome.results, task.expected, strict=True))
+    max_error, params = float(np.abs(outcome.results - task.expected).max()), task.program.params
     if as_json:
         report = {
             "images": [
                 {
                     "path": str(path),
-                    "class": resnet.CLASSES[ours.argmax()],
+                    "class": task.classes[ours.argmax()],
                     "logits": ours.tolist(),
-                    "pytorch_class": resnet.CLASSES[theirs.argmax()],
+                    "pytorch_class": task.classes[theirs.argmax()],
                     "pytorch_logits": theirs.tolist(),
                 }
                 for path, ours, theirs in rows
             ],
-            "seconds": outcome.seconds,
-            "key_seconds": outcome.key_seconds,
+            **outcome.figures,
             "max_error": max_error,
-            "peak_bytes": peak,
-            "device": outcome.device,
-            "bootstraps": program.bootstraps,
-            "levels": program.params.depth,
-            "log_n": program.params.log_n,
-            "log_pq": program.params.log_pq,
+            "bootstraps": task.program.bootstraps,
+            "levels": params.depth,
+            "log_n": params.log_n,
+            "log_pq": params.log_pq,
         }
         print(json.dumps(report, indent=2))
         return
     for path, ours, theirs in rows:
-        results.print(_top_classes(path.name, resnet.CLASSES, ours, theirs))
-    results.print(
-        f"{outcome.seconds:.1f} s on {outcome.device}, after {outcome.key_seconds:.1f} s for keys; "
-        f"peak memory {format_bytes(peak)}; largest logit error {max_error:.4f}"
-    )
-
-
-def _run_encrypted(program: Program, inputs: Array, device: str, threads: int | None) -> _Outcome:
-    devices.choose_device(device, program.peak_bytes, "the program")
-    # An input outside the calibrated ranges is found now, not after minutes of evaluation.
-    program.simulate(inputs)
-    start = time.perf_counter()
-    client = Client(program.spec)
-    with progress_bar("keys") as progress:
-        keys = client.evaluation_keys(progress=progress)
-        server = Server(program, keys, device, threads)
-    key_seconds = time.perf_counter() - start
-
-    encrypted = client.encrypt(inputs)
-    start = time.perf_counter()
-    with progress_bar("layers") as progress:
-        answer = server(encrypted, progress=progress)
-    seconds = time.perf_counter() - start
-    return _Outcome(client.decrypt(answer), server.device, key_seconds, seconds)
+        results.print(_top_classes(path.name, task.classes, ours, theirs))
+    results.print(f"{outcome}; largest logit error {max_error:.4f}")
 
 
 def _top_classes(title: str, classes: tuple[str, ...], ours: Array, theirs: Array) -> Table:

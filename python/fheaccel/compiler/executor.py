@@ -1,13 +1,15 @@
-"""Runs placed steps on any evaluator."""
+"""Runs placed steps on any evaluator, each on the team of its stream."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
 from fheaccel.compiler import operations
 from fheaccel.compiler.graph import Input
 from fheaccel.compiler.placement import Placement
+from fheaccel.core.teams import Team
 from fheaccel.schemes.ckks.evaluator import Evaluator, Value
 
 _T = TypeVar("_T")
@@ -15,22 +17,96 @@ Ports: TypeAlias = Sequence[Sequence[Value]]
 # Called before each step, with its index and the values that are alive.
 Observer: TypeAlias = Callable[[int, Mapping[int, Value]], None]
 
+# Each one in a batch of rotations is alive with all its results.
+_MOST_OPERANDS = 4
+
 
 def execute(ev: Evaluator, placement: Placement, inputs: Ports, observe: Observer) -> Ports:
-    values = dict(zip(_flat(placement.inputs), _flat(inputs), strict=True))
-    last_use = {i: at for at, step in enumerate(placement.steps) for i in step.node.inputs}
-    last_use |= dict.fromkeys(_flat(placement.outputs), len(placement.steps))
-    for index, step in enumerate(placement.steps):
-        observe(index, values)
-        if not isinstance(step.node.operation, Input):
-            operands = [values[i] for i in step.node.inputs]
-            values[index] = operations.run(ev, step.node.operation, operands, step.level)
-        for i in {index, *step.node.inputs}:
-            if last_use.get(i, index) <= index:
-                del values[i]
-    # The lowest level is the smallest to send back.
-    lowest = ev.params._levels[0]
-    return [[ev.lower(values[i], lowest) for i in port] for port in placement.outputs]
+    """The inputs and the results are on the evaluator's whole team."""
+    return _Execution(ev, placement).run(inputs, observe)
+
+
+class _Execution:
+    def __init__(self, ev: Evaluator, placement: Placement) -> None:
+        self._ev, self._placement, self._steps = ev, placement, placement.steps
+        self._teams = [ev.stream_team(step.node.stream) for step in self._steps]
+        self._values: dict[int, Value] = {}  # On the teams that made them,
+        self._copies: dict[int, dict[Team, Value]] = defaultdict(dict)  # and on others.
+
+    def run(self, inputs: Ports, observe: Observer) -> Ports:
+        ev, placement, steps = self._ev, self._placement, self._steps
+        self._values |= zip(_flat(placement.inputs), _flat(inputs), strict=True)
+        last_use = {i: at for at, step in enumerate(steps) for i in step.node.inputs}
+        last_use |= dict.fromkeys(_flat(placement.outputs), len(steps))
+        for phase in self._phases():
+            self._fetch((i, self._teams[at]) for at in phase for i in steps[at].node.inputs)
+            for batch in self._batches(phase):
+                for index in batch:
+                    observe(index, self._values)
+                self._compute(batch)
+                for i in {*batch, *(i for at in batch for i in steps[at].node.inputs)}:
+                    if last_use.get(i, 0) <= batch[-1]:
+                        del self._values[i]
+                        self._copies.pop(i, None)
+        self._fetch((i, ev.team) for i in _flat(placement.outputs))
+        # The lowest level is the smallest to send back.
+        lowest = ev.params._levels[0]
+        return [[ev.lower(self._on(i, ev.team), lowest) for i in p] for p in placement.outputs]
+
+    def _phases(self) -> Iterator[range]:
+        """Runs of steps in which no stream waits for another. Everything moves between them, since
+        a rank that stopped to send in the middle of its stream would hold up the receiver's."""
+        first, streams = 0, [step.node.stream for step in self._steps]
+        for index, step in enumerate(self._steps):
+            if any(i >= first and streams[i] != streams[index] for i in step.node.inputs):
+                yield range(first, index)
+                first = index
+        yield range(first, len(self._steps))
+
+    def _batches(self, phase: range) -> Iterator[list[int]]:
+        """Single steps, and runs of independent rotations."""
+        batch: list[int] = []
+        for index in phase:
+            if batch and not self._joins(batch, index):
+                yield batch
+                batch = []
+            batch.append(index)
+        yield batch
+
+    def _joins(self, batch: list[int], index: int) -> bool:
+        first, step = self._steps[batch[0]], self._steps[index]
+        return (
+            self._ev.policy.batching
+            and all(operations.is_turn(each.node.operation) for each in (first, step))
+            and (first.level, self._teams[batch[0]]) == (step.level, self._teams[index])
+            and step.node.inputs[0] not in batch
+            and len({self._steps[i].node.inputs for i in (*batch, index)}) <= _MOST_OPERANDS
+        )
+
+    def _compute(self, batch: list[int]) -> None:
+        step, team = self._steps[batch[0]], self._teams[batch[0]]
+        if operations.is_turn(step.node.operation):
+            nodes = (self._steps[i].node for i in batch)
+            turns = [(self._on(node.inputs[0], team), node.operation) for node in nodes]
+            results = operations.run_turns(self._ev.on(team), turns, step.level)
+            self._values |= zip(batch, results, strict=True)
+        elif not isinstance(step.node.operation, Input):
+            operands = [self._on(i, team) for i in step.node.inputs]
+            result = operations.run(self._ev.on(team), step.node.operation, operands, step.level)
+            self._values[batch[0]] = result
+
+    def _fetch(self, wanted: Iterable[tuple[int, Team]]) -> None:
+        missing = [
+            (i, team)
+            for i, team in dict.fromkeys(wanted)
+            if team != self._teams[i] and team not in self._copies[i]
+        ]
+        arrived = self._ev.move([(self._values[i], self._teams[i], team) for i, team in missing])
+        for (i, team), value in zip(missing, arrived, strict=True):
+            self._copies[i][team] = value
+
+    def _on(self, index: int, team: Team) -> Value:
+        return self._values[index] if team == self._teams[index] else self._copies[index][team]
 
 
 def _flat(ports: Sequence[Sequence[_T]]) -> Iterator[_T]:

@@ -46,6 +46,13 @@ class Conjugate:
 
 
 @dataclass(frozen=True, eq=False)
+class SumRotations:
+    """The sum of each input rotated by its steps. Only the key-switch pass writes it."""
+
+    steps: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Linear:
     """From `matrix.columns` slots to `matrix.rows` slots. Takes one level."""
 
@@ -72,8 +79,19 @@ class Bootstrap:
 
 
 Operation: TypeAlias = (
-    Input | Add | Scale | Multiply | Rotate | Conjugate | Linear | Polynomial | Bootstrap
+    Input
+    | Add
+    | Scale
+    | Multiply
+    | Rotate
+    | Conjugate
+    | SumRotations
+    | Linear
+    | Polynomial
+    | Bootstrap
 )
+# An index and a count for each of some nested streams, outermost first.
+Stream: TypeAlias = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +102,7 @@ class Node:
     bound: float  # The largest magnitude in any slot, with calibration's margin.
     name: str  # The user's name for the layer, for progress and errors.
     is_complex: bool = False
+    stream: Stream = ()
 
 
 @dataclass(frozen=True, eq=False)

@@ -53,10 +53,10 @@ def run(ev: Evaluator, operation: graph.Operation, inputs: Sequence[Value], leve
             return ev.combine(Combination((), [(y, 1.0) for y in (x, *others)], constant), output)
         case graph.Multiply():
             return ev.combine(Combination([(x, others[0])]), output)
-        case graph.Rotate(steps):
-            return ev.rotate(x, steps)
-        case graph.Conjugate():
-            return ev.conjugate(x)
+        case graph.Rotate() | graph.Conjugate():
+            return run_turns(ev, [(x, operation)], level)[0]
+        case graph.SumRotations(steps):
+            return ev.sum_turns(list(zip((x, *others), steps, strict=True)))
         case graph.Linear(matrix):
             if operation not in _schedules:
                 _schedules[operation] = linear.schedule(matrix)
@@ -64,6 +64,23 @@ def run(ev: Evaluator, operation: graph.Operation, inputs: Sequence[Value], leve
         case graph.Polynomial(stages, times_input):
             return polynomial.compose(ev, x, stages, levels, times_input)
     raise AssertionError(f"{operation} has no circuit")
+
+
+def is_turn(operation: graph.Operation) -> bool:
+    return isinstance(operation, graph.Rotate | graph.Conjugate)
+
+
+def steps_of(turn: graph.Operation) -> int | None:
+    return turn.steps if isinstance(turn, graph.Rotate) else None
+
+
+def run_turns(
+    ev: Evaluator, turns: Sequence[tuple[Value, graph.Operation]], level: int
+) -> list[Value]:
+    """Independent rotations and conjugations, as one batch."""
+    operands = dict.fromkeys(x for x, _ in turns)
+    lowered = {x: ev.lower(x, ev.params._levels[level]) for x in operands}
+    return ev.turn([(lowered[x], steps_of(turn)) for x, turn in turns])
 
 
 def _require_encodable(weight: Plain, max_value: float, levels: int) -> None:

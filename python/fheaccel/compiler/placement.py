@@ -8,7 +8,7 @@ promising ones. A wide graph has too many, and bootstraps each value as late as 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -34,6 +34,20 @@ class Placement:
     steps: tuple[Step, ...]
     inputs: tuple[tuple[int, ...], ...]  # The steps of each port's ciphertexts.
     outputs: tuple[tuple[int, ...], ...]
+
+    def reordered(self, order: Sequence[int]) -> Placement:
+        """Only these steps, in this order."""
+        position = {old: new for new, old in enumerate(order)}
+
+        def renamed(indices: tuple[int, ...]) -> tuple[int, ...]:
+            return tuple(position[i] for i in indices)
+
+        steps = (self.steps[i] for i in order)
+        return Placement(
+            tuple(Step(replace(s.node, inputs=renamed(s.node.inputs)), s.level) for s in steps),
+            tuple(map(renamed, self.inputs)),
+            tuple(map(renamed, self.outputs)),
+        )
 
 
 @dataclass(frozen=True)
@@ -149,7 +163,7 @@ class _Search:
             )
             x = Value(None, self._params._levels[above], node.slots)
             operations.run(recorder, node.operation, [x] * len(node.inputs), level)
-            self._costs[key] = recorder.cost
+            self._costs[key] = recorder.ledger.cost
         return self._costs[key]
 
 

@@ -9,13 +9,16 @@ from dataclasses import dataclass
 from fheaccel.compiler import operations
 from fheaccel.compiler.executor import execute
 from fheaccel.compiler.graph import Bootstrap, Graph
+from fheaccel.compiler.ordering import order_by_keys
 from fheaccel.compiler.placement import Placement, place, total_depth
-from fheaccel.core import keys
+from fheaccel.compiler.rotation_sums import fuse_rotation_sums
+from fheaccel.core import teams
+from fheaccel.core.dataflows import Policy
 from fheaccel.core.errors import CompileError, ParameterError
 from fheaccel.core.params import Params
 from fheaccel.core.security import MAX_LOG_PQ
 from fheaccel.schemes.ckks.evaluator import Value
-from fheaccel.schemes.ckks.recorder import Recorder
+from fheaccel.schemes.ckks.recorder import Ledger, Recorder
 
 # A ReLU and the layer after it.
 _BOOTSTRAP_DEPTH = 14
@@ -25,48 +28,51 @@ _HEADROOM = 16
 
 @dataclass(frozen=True, eq=False)
 class Needs:
-    keys: keys.KeyPlan
+    ledger: Ledger
     elapsed: tuple[float, ...]  # The cost of all before each step, and last of all the steps.
-    bootstrap_bytes: int  # Plaintexts that are always kept.
-    weight_bytes: int  # Plaintexts that are kept only where memory abounds.
-    working_bytes: int
+    working_bytes: int  # Of one rank.
 
 
 def plan(graph: Graph, params: Params | None) -> tuple[Params, Placement]:
     """The cheapest of the plans with and without bootstrapping, unless `params` are given."""
     if params is not None:
         _check_fit(graph, params)
-    plans = [(each, place(graph, each)) for each in ([params] if params else _candidates(graph))]
+    plans = [(each, _steps(graph, each)) for each in ([params] if params else _candidates(graph))]
     if len(plans) > 1:
         plans.sort(key=lambda plan: measure(*plan).elapsed[-1] * plan[0].slots)
     return plans[0]
 
 
-def measure(params: Params, placement: Placement) -> Needs:
-    recorder = Recorder(params)
+def measure(
+    params: Params, placement: Placement, policy: Policy | None = None, groups: int = 1
+) -> Needs:
+    """With several `groups` of ranks, each on a sample of its own, those of the first."""
+    recorder = Recorder(params, policy)
+    recorder.team = teams.part(recorder.team, 0, groups)
+    ledger = recorder.ledger
     elapsed, live_limbs = [], [0]
 
     def observe(index: int, values: Mapping[int, Value]) -> None:
-        elapsed.append(recorder.cost)
+        elapsed.append(ledger.cost)
         # A polynomial keeps some powers and partial sums, at several levels each.
         step = placement.steps[index]
         deep = (
             isinstance(step.node.operation, Bootstrap) or operations.depth(step.node.operation) > 1
         )
         scratch = 12 * len(params._chain.primes) if deep else 0
-        live_limbs.append(2 * (scratch + sum(len(recorder.basis_of(x)) for x in values.values())))
+        live = sum(len(recorder.basis_of(x)) for x in values.values())
+        members = len(recorder.stream_team(step.node.stream))
+        live_limbs.append(2 * (scratch // members + live // len(recorder.team)))
 
     steps = [[placement.steps[i] for i in port] for port in placement.inputs]
     inputs = [[Value(None, params._levels[s.level], s.node.slots) for s in port] for port in steps]
     execute(recorder, placement, inputs, observe)
-    encoded = [(schedule.recurring, size) for (schedule, _, _), size in recorder.encoded.items()]
-    return Needs(
-        recorder.keys,
-        (*elapsed, recorder.cost),
-        sum(size for recurring, size in encoded if recurring),
-        sum(size for recurring, size in encoded if not recurring),
-        recorder.scratch_bytes + (max(live_limbs) * 4 << params.log_n),
-    )
+    working_bytes = ledger.scratch_bytes + (max(live_limbs) * 4 << params.log_n)
+    return Needs(ledger, (*elapsed, ledger.cost), working_bytes)
+
+
+def _steps(graph: Graph, params: Params) -> Placement:
+    return order_by_keys(fuse_rotation_sums(place(graph, params), params.slots))
 
 
 def _max_value(graph: Graph) -> float:

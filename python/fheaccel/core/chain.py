@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import TypeAlias
 
 MAIN_BITS = 30
@@ -44,8 +45,13 @@ class Decomposition:
 
     indices: tuple[int, ...]  # Of the digits, among the chain's.
     digits: tuple[Basis, ...]
+    basis: Basis
     special: Basis
-    extended: Basis
+    ranks: int  # A digit's primes are congruent modulo this, so one of so many ranks holds it all.
+
+    @property
+    def extended(self) -> Basis:
+        return self.basis + self.special
 
 
 @dataclass(frozen=True)
@@ -96,13 +102,27 @@ class Chain:
             levels.append(Level(below.bits + step, math.sqrt(below.scale * ratio)))
         return tuple(levels)
 
-    def decompose(self, basis: Basis) -> Decomposition:
-        groups = itertools.groupby(basis, lambda index: index // len(self.special))
-        digits = {index: tuple(primes) for index, primes in groups}
-        largest = max(map(self.modulus, digits.values()))
-        candidates = map(self.special_basis, range(1, len(self.special) + 1))
-        special = next(primes for primes in candidates if self.modulus(primes) >= largest)
-        return Decomposition(tuple(digits), tuple(digits.values()), special, basis + special)
+    def digit_of(self, prime: int, ranks: int) -> int:
+        return prime // ranks // len(self.special) * ranks + prime % ranks
+
+    def decompose(self, basis: Basis, ranks: int = 1) -> Decomposition:
+        return _decompose(self, basis, ranks)
+
+
+@lru_cache(maxsize=1 << 12)
+def _decompose(chain: Chain, basis: Basis, ranks: int) -> Decomposition:
+    digits: dict[int, Basis] = defaultdict(tuple)
+    for prime in basis:
+        digits[chain.digit_of(prime, ranks)] += (prime,)
+    if ranks > 1:
+        # No digit of a rank's limbs has more primes than the longest run, so both kinds of key can
+        # serve one transform.
+        special = chain.decompose(basis).special
+    else:
+        largest = max(map(chain.modulus, digits.values()))
+        candidates = map(chain.special_basis, range(1, len(chain.special) + 1))
+        special = next(primes for primes in candidates if chain.modulus(primes) >= largest)
+    return Decomposition(tuple(digits), tuple(digits.values()), basis, special, ranks)
 
 
 @cache

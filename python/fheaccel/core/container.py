@@ -9,7 +9,7 @@ import secrets
 import struct
 import weakref
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,6 +36,11 @@ class Tensor:
 
 def _checksum(data: Array | bytes) -> str:
     return f"{zlib.crc32(data if isinstance(data, bytes) else data.data):08x}"
+
+
+def _checksummed_parts(dtype: str, shape: Sequence[int]) -> int:
+    """Each limb of a polynomial has its own checksum, so that a rank can read just its share."""
+    return shape[0] if dtype == "uint32" else 1
 
 
 def _header(contents: str, tensors: Mapping[str, Tensor], checksums: Mapping[str, str]) -> bytes:
@@ -66,7 +71,9 @@ def write(path: Path, contents: Any, tensors: Mapping[str, Tensor], private: boo
     text = json.dumps(contents)
     # The widest first, which keeps every tensor aligned.
     tensors = dict(sorted(tensors.items(), key=lambda item: -np.dtype(item[1].dtype).itemsize))
-    checksums = dict.fromkeys(tensors, _checksum(b""))
+    checksums = {
+        n: _checksum(b"") * _checksummed_parts(t.dtype, t.shape) for n, t in tensors.items()
+    }
     target = Path(os.path.realpath(path))
     draft = target.parent / f".fheaccel-{secrets.token_hex(8)}"
     try:
@@ -79,7 +86,8 @@ def write(path: Path, contents: Any, tensors: Mapping[str, Tensor], private: boo
             file.seek(len(_header(text, tensors, checksums)))
             for name, tensor in tensors.items():
                 array = np.ascontiguousarray(tensor.make(), tensor.dtype)
-                checksums[name] = _checksum(array)
+                parts = array.reshape(_checksummed_parts(tensor.dtype, tensor.shape), -1)
+                checksums[name] = "".join(map(_checksum, parts))
                 file.write(array.data)
             file.seek(0)
             file.write(_header(text, tensors, checksums))
@@ -128,16 +136,22 @@ class Reader:
         except (KeyError, ValueError, TypeError) as error:
             raise self.damaged("its description is malformed") from error
 
-    def tensor(self, name: str) -> Array:
+    def tensor(self, name: str, rows: list[int] | None = None) -> Array:
+        """All of it, or some limbs of a polynomial."""
         try:
-            entry = self._header[name]
-            array = np.zeros(entry["shape"], {v: k for k, v in _DTYPES.items()}[entry["dtype"]])
-            os.preadv(self._descriptor, [array.data], self._start + entry["data_offsets"][0])
-        except (KeyError, OSError) as error:
+            entry, checksums = self._header[name], self._checksums[name]
+            dtype, shape = {v: k for k, v in _DTYPES.items()}[entry["dtype"]], entry["shape"]
+            count = _checksummed_parts(dtype, shape)
+            wanted = range(count) if rows is None else rows
+            parts = np.zeros((len(wanted), math.prod(shape) // count), dtype)
+            for index, part in zip(wanted, parts, strict=True):
+                start = self._start + entry["data_offsets"][0] + index * part.nbytes
+                os.preadv(self._descriptor, [part.data], start)
+                if _checksum(part) != checksums[8 * index : 8 * index + 8]:
+                    raise self.damaged(f"tensor {name} fails its checksum")
+        except (KeyError, OSError, ZeroDivisionError) as error:
             raise self.damaged(f"tensor {name} cannot be read") from error
-        if _checksum(array) != self._checksums.get(name):
-            raise self.damaged(f"tensor {name} fails its checksum")
-        return array
+        return parts.reshape(shape) if rows is None else parts
 
     def damaged(self, cause: str) -> FileError:
         return FileError(f"{self.path} is damaged: {cause}; copy or save it again")

@@ -63,28 +63,36 @@ def require_memory(device: str, needed: int, what: str) -> None:
         )
 
 
-def choose_device(device: str, needed: int, what: str) -> str:
-    """The name, "cpu" or "cuda:N", of a device that exists and has room for `needed` bytes."""
+def parse_device(device: str) -> tuple[str, int | None]:
+    """Its kind, "auto", "cpu" or "cuda", and a GPU's index if that is given."""
     match = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", str(device))
     if match is None:
         raise DeviceError(f"unknown device {device!r}; use 'auto', 'cpu', 'cuda' or 'cuda:N'")
-    if match[0] == "auto":
+    return match[0].partition(":")[0], None if match[1] is None else int(match[1])
+
+
+def choose_device(device: str, needed: int, what: str) -> str:
+    """The name, "cpu" or "cuda:N", of a device that exists and has room for `needed` bytes."""
+    kind, index = parse_device(device)
+    if kind == "auto":
         gpus = enumerate(native.cuda_status().devices)
         usable = (f"cuda:{i}" for i, gpu in gpus if not gpu.problem and gpu.free_bytes >= needed)
         chosen = next(usable, "cpu")
     else:
-        chosen = "cpu" if match[0] == "cpu" else _cuda_device(int(match[1] or 0))
+        chosen = "cpu" if kind == "cpu" else _cuda_device(index or 0)
     require_memory(chosen, needed, what)
     return chosen
 
 
-def _cuda_device(index: int) -> str:
+def cuda_problem(index: int) -> str:
     status = native.cuda_status()
     if index < len(status.devices):
-        problem = status.devices[index].problem
-    else:
-        problem = status.problem or f"the last one here is cuda:{len(status.devices) - 1}"
-    if problem:
+        return status.devices[index].problem
+    return status.problem or f"the last one here is cuda:{len(status.devices) - 1}"
+
+
+def _cuda_device(index: int) -> str:
+    if problem := cuda_problem(index):
         raise DeviceError(f"cannot use cuda:{index}: {problem}; choose the device 'cpu' or 'auto'")
     return f"cuda:{index}"
 

@@ -39,3 +39,7 @@ class DeviceError(FheError):
 
 class FileError(FheError):
     """A file that cannot be read or written."""
+
+
+class RankError(FheError):
+    """Another rank that has died, failed or not arrived."""

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from fheaccel import _native as native
-from fheaccel.core.chain import Basis, Chain
+from fheaccel.core.chain import Basis
 
 RELINEARISE = "relinearise"
 TO_EPHEMERAL = "to-ephemeral"
@@ -27,9 +27,20 @@ def automorphism_key(galois: int) -> str:
     return f"{_GALOIS_PREFIX}{galois}"
 
 
-def galois_of(key_name: str) -> int:
+def for_ranks(name: str, ranks: int) -> str:
+    """The same key, with digits that follow the limbs of so many ranks."""
+    return name if ranks == 1 else f"{name}@{ranks}"
+
+
+def parse(name: str) -> tuple[str, int]:
+    """The arguments of `for_ranks`."""
+    purpose, _, ranks = name.partition("@")
+    return purpose, int(ranks or 1)
+
+
+def galois_of(name: str) -> int:
     """The automorphism that a key undoes; 1 for the keys that only change the secret."""
-    return int(key_name.removeprefix(_GALOIS_PREFIX)) if key_name.startswith(_GALOIS_PREFIX) else 1
+    return int(name.removeprefix(_GALOIS_PREFIX)) if name.startswith(_GALOIS_PREFIX) else 1
 
 
 @dataclass(frozen=True)
@@ -39,11 +50,6 @@ class KeyShape:
     basis: Basis
     digits: tuple[int, ...]
 
-    @staticmethod
-    def serving(chain: Chain, basis: Basis) -> KeyShape:
-        decomposition = chain.decompose(basis)
-        return KeyShape(decomposition.extended, decomposition.indices)
-
     def __or__(self, other: KeyShape) -> KeyShape:
         return KeyShape(
             tuple(sorted({*self.basis, *other.basis})), tuple(sorted({*self.digits, *other.digits}))
@@ -51,6 +57,13 @@ class KeyShape:
 
 
 KeyPlan: TypeAlias = dict[str, KeyShape]
+
+
+def merged(shapes: Iterable[tuple[str, KeyShape]]) -> KeyPlan:
+    plan: KeyPlan = {}
+    for name, shape in shapes:
+        plan[name] = plan.get(name, shape) | shape
+    return plan
 
 
 def stored_bytes(shapes: Iterable[KeyShape], log_n: int) -> int:
@@ -62,17 +75,28 @@ def stored_bytes(shapes: Iterable[KeyShape], log_n: int) -> int:
 class SwitchKey:
     """Digit j is (b, a) with b + a * new = error + old on the digit's primes, + 0 elsewhere.
 
-    `a` is stream j of the seed. `body` gives each b, from memory or from a file.
+    `a` is stream j of the seed. `body` gives some limbs of each b, from memory or from a file.
     """
 
     shape: KeyShape
     seed: bytes
-    body: Callable[[int], native.Poly]
+    body: Callable[[int, Basis], native.Poly]
+
+    @staticmethod
+    def in_memory(shape: KeyShape, seed: bytes, bodies: Mapping[int, native.Poly]) -> SwitchKey:
+        return SwitchKey(shape, seed, lambda digit, basis: bodies[digit].select(basis))
+
+    def part(self, shape: KeyShape) -> SwitchKey:
+        return SwitchKey(shape, self.seed, self.body)
+
+    def detached(self) -> SwitchKey:
+        bodies = {digit: self.body(digit, self.shape.basis) for digit in self.shape.digits}
+        return SwitchKey.in_memory(self.shape, self.seed, bodies)
 
     def expand(self, ring: native.Ring) -> dict[int, tuple[native.Poly, native.Poly]]:
         return {
             digit: (
-                self.body(digit).to(ring),
+                self.body(digit, self.shape.basis).to(ring),
                 native.sample_uniform(ring, self.shape.basis, self.seed, digit),
             )
             for digit in self.shape.digits

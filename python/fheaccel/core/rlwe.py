@@ -76,24 +76,27 @@ class Secret:
     def switch_keys(self, plan: keys.KeyPlan) -> Iterator[tuple[str, keys.SwitchKey]]:
         # For each key, the secret that it is encrypted under and the one that it replaces.
         secrets_of = {keys.RELINEARISE: (self, Term(self.poly, self.poly))}
-        if keys.TO_EPHEMERAL in plan:
+        if any(keys.parse(name)[0] == keys.TO_EPHEMERAL for name in plan):
             ephemeral = Secret.ephemeral(self.chain, self.ring)
             secrets_of[keys.TO_EPHEMERAL] = ephemeral, Term(self.poly)
             secrets_of[keys.FROM_EPHEMERAL] = self, Term(ephemeral.poly)
         for name, shape in plan.items():
-            new, old = secrets_of.get(name, (self, Term(self.poly, 1, keys.galois_of(name))))
-            yield name, new._switch_key(_sum(self.ring, shape.basis, old), shape)
+            purpose, ranks = keys.parse(name)
+            new, old = secrets_of.get(purpose, (self, Term(self.poly, 1, keys.galois_of(purpose))))
+            yield name, new._switch_key(_sum(self.ring, shape.basis, old), shape, ranks)
 
-    def _switch_key(self, old: Poly, shape: keys.KeyShape) -> keys.SwitchKey:
+    def _switch_key(self, old: Poly, shape: keys.KeyShape, ranks: int) -> keys.SwitchKey:
         chain, seed = self.chain, _fresh_seed()
-        decomposition = chain.decompose(tuple(range(len(chain.small) + len(chain.main))))
+        ordinary = range(len(chain.small) + len(chain.main))
         modulus = chain.modulus(range(len(chain.primes)))
         bodies = {}
         for digit in shape.digits:
-            own = chain.modulus(decomposition.digits[digit])
+            own = chain.modulus(
+                prime for prime in ordinary if chain.digit_of(prime, ranks) == digit
+            )
             indicator = modulus // own * pow(modulus // own, -1, own)
             bodies[digit], _ = self.encrypt(shape.basis, [Term(old, indicator)], seed, digit)
-        return keys.SwitchKey(shape, seed, bodies.__getitem__)
+        return keys.SwitchKey.in_memory(shape, seed, bodies)
 
 
 def encrypt_with_public_key(public_key: Pair, plaintext: Poly) -> Pair:
@@ -101,5 +104,5 @@ def encrypt_with_public_key(public_key: Pair, plaintext: Poly) -> Pair:
     extended = tuple(public_key[0].basis)
     blind = _ternary(ring, extended)
     sums = [[Term(half.to(ring), blind), Term(_error(ring, extended))] for half in public_key]
-    c0, c1 = native.mod_switch(native.sum_products(ring, extended, sums), basis)
+    c0, c1 = native.mod_switch(native.sum_products(ring, extended, sums), extended, basis)
     return _sum(ring, basis, Term(c0), Term(None, plaintext)), c1

@@ -77,7 +77,7 @@ class _LayerWriter:
     peaks: Peaks
 
     def source(self) -> _Packed:
-        nodes = tuple(self._add(ir.Input(), (), 1.0) for _ in range(self.layout.ciphertexts))
+        nodes = tuple(self._add(ir.Input(), (), 1.0, at) for at in range(self.layout.ciphertexts))
         return _Packed(nodes, self.layout, INPUT_MARGIN * self.peaks.result or 1.0, 1.0)
 
     def affine(self, affine: Affine, inputs: Sequence[_Packed], ceiling: float) -> _Packed:
@@ -93,10 +93,10 @@ class _LayerWriter:
             for ciphertext, node in self._term(linear.scaled(x.unit / unit), x, term_bound):
                 summands[ciphertext].append(node)
         nodes = []
-        for parts, constant in zip(summands, self._plain(affine.constant / unit), strict=True):
-            parts = parts or [self._zero(inputs[0], bound)]
+        for at, constant in enumerate(self._plain(affine.constant / unit)):
+            parts = summands[at] or [self._zero(inputs[0], bound, at)]
             complete = len(parts) == 1 and not np.any(constant)
-            nodes.append(parts[0] if complete else self._add(ir.Add(constant), parts, bound))
+            nodes.append(parts[0] if complete else self._add(ir.Add(constant), parts, bound, at))
         # What is merely relabelled keeps its error; in any other sum the errors average out.
         relabelled = len(terms) == 1 and not affine.maps[0].mixers
         return _Packed(
@@ -111,7 +111,7 @@ class _LayerWriter:
         error = left.error * right.bound + right.error * left.bound
         bound = MARGIN * max(self.peaks.result / unit, error)
         pairs = zip(left.nodes, right.nodes, strict=True)
-        nodes = tuple(self._add(ir.Multiply(), pair, bound) for pair in pairs)
+        nodes = tuple(self._add(ir.Multiply(), pair, bound, at) for at, pair in enumerate(pairs))
         return _Packed(nodes, self.layout, unit, bound, error)
 
     def activation(self, activation: Activation, x: _Packed) -> _Packed:
@@ -124,7 +124,7 @@ class _LayerWriter:
             unit = float(np.abs(values).max()) * (1 + 2 * _TOLERANCE)  # The series overshoots.
             error = _TOLERANCE / max(unit, 1.0)
             polynomial = ir.Polynomial((self._series(activation, x.unit, unit, error),))
-        nodes = tuple(self._add(polynomial, (node,), 1.0) for node in x.nodes)
+        nodes = tuple(self._add(polynomial, (node,), 1.0, at) for at, node in enumerate(x.nodes))
         return _Packed(nodes, self.layout, unit, 1.0, error)
 
     def _series(self, activation: Activation, reach: float, unit: float, error: float) -> Reals:
@@ -160,7 +160,7 @@ class _LayerWriter:
             for ciphertext, node in enumerate(x.nodes):
                 weight = weights[ciphertext] if weights else _snapped(float(linear.gain[0]))
                 if np.any(weight):
-                    yield ciphertext, self._scale(node, weight, bound)
+                    yield ciphertext, self._scale(node, weight, bound, ciphertext)
             return
         for column, node in enumerate(x.nodes):
             partial = x.layout.reader(column).then(linear)
@@ -169,7 +169,7 @@ class _LayerWriter:
                 block_bound = max(bound, _largest_image(partial, x.bound))
             for row in np.unique(self.layout.positions[_live_rows(partial)] // self.layout.slots):
                 matrix = FactoredMatrix(partial.then(self.layout.writer(row)).factors)
-                yield int(row), self._add(ir.Linear(matrix), (node,), block_bound)
+                yield int(row), self._add(ir.Linear(matrix), (node,), block_bound, int(row))
 
     def _moved(self, x: _Packed) -> _Packed:
         """x in this layer's layout."""
@@ -179,36 +179,43 @@ class _LayerWriter:
         for ciphertext, node in self._term(LinearMap.gains(np.ones(self.layer.size)), x, x.bound):
             summands[ciphertext].append(node)
         nodes = (
-            self._add(ir.Add(), parts, x.bound) if parts[1:] else parts[0] for parts in summands
+            self._add(ir.Add(), parts, x.bound, at) if parts[1:] else parts[0]
+            for at, parts in enumerate(summands)
         )
         return replace(x, nodes=tuple(nodes), layout=self.layout)
 
     def _normalised(self, x: _Packed, ceiling: float) -> _Packed:
         """x with a bound between 1/2 and `ceiling`. Only shrinking takes a level."""
         weight = 1 / x.bound if x.bound > ceiling else float(max(math.floor(1 / x.bound), 1))
-        nodes = tuple(self._scale(node, weight, x.bound * weight) for node in x.nodes)
+        nodes = tuple(
+            self._scale(node, weight, x.bound * weight, at) for at, node in enumerate(x.nodes)
+        )
         return _Packed(nodes, x.layout, x.unit / weight, x.bound * weight, x.error * weight)
 
-    def _zero(self, x: _Packed, bound: float) -> int:
-        node = self._scale(x.nodes[0], 0.0, bound)
+    def _zero(self, x: _Packed, bound: float, at: int) -> int:
+        node = self._scale(x.nodes[0], 0.0, bound, at)
         if x.layout.slots == self.layout.slots:
             return node
         # Only a matrix changes the number of slots, and it needs a diagonal.
         resize = Factor.gather(np.arange(self.layout.slots) % x.layout.slots, x.layout.slots)
-        return self._add(ir.Linear(FactoredMatrix((resize,))), (node,), bound)
+        return self._add(ir.Linear(FactoredMatrix((resize,))), (node,), bound, at)
 
-    def _scale(self, node: int, weight: Plain, bound: float) -> int:
-        return node if np.all(weight == 1) else self._add(ir.Scale(weight), (node,), bound)
+    def _scale(self, node: int, weight: Plain, bound: float, at: int) -> int:
+        return node if np.all(weight == 1) else self._add(ir.Scale(weight), (node,), bound, at)
 
     def _plain(self, values: Reals) -> list[Plain]:
         return [row if np.ptp(row) else float(row[0]) for row in self.layout.place(values)]
 
-    def _add(self, operation: ir.Operation, inputs: Sequence[int], bound: float) -> int:
+    def _add(self, operation: ir.Operation, inputs: Sequence[int], bound: float, at: int) -> int:
+        """A node that leads to ciphertext `at` of the layer. Each of those is a stream."""
+        count = self.layout.ciphertexts
+        stream = ((at, count),) if inputs and count > 1 else ()
         keeps_slots = inputs and not isinstance(operation, ir.Linear)
         slots = self.graph.nodes[inputs[0]].slots if keeps_slots else self.layout.slots
         depth = max((self.depths[node] for node in inputs), default=0)
         self.depths.append(depth + (not isinstance(operation, ir.Add)))
-        return self.graph.add(ir.Node(operation, tuple(inputs), slots, bound, self.layer.name))
+        node = ir.Node(operation, tuple(inputs), slots, bound, self.layer.name, stream=stream)
+        return self.graph.add(node)
 
 
 def _snapped(weight: float) -> float:

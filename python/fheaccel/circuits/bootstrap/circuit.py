@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 from fheaccel.circuits.bootstrap import dft, reduction
 from fheaccel.core import bootstrap_levels as sizes
@@ -24,12 +25,14 @@ def bootstrap(ev: Evaluator, x: Value, level: Level, bound: float, is_complex: b
     y = _to_slots(ev, _raise(ev, coefficients, plan), plan, levels[0])
 
     conjugate = ev.conjugate(y)
+    units = (1.0, 1j) if is_complex else (1.0,)
     parts = []
-    for unit in (1.0, 1j) if is_complex else (1.0,):
+    for unit in units:
         halves = [(y, unit.conjugate() / 2), (conjugate, unit / 2)]
-        part = ev.combine(Combination(terms=halves, constant=reduction.SHIFT), levels[0])
-        parts.append((reduction.sine(ev, part, levels).with_scale(level.scale), unit))
-    return ev.combine(Combination(terms=parts), level) if is_complex else parts[0][0]
+        parts.append(ev.combine(Combination(terms=halves, constant=reduction.SHIFT), levels[0]))
+    sines = ev.streams(partial(reduction.sine, levels=levels), parts)
+    terms = [(sine.with_scale(level.scale), unit) for sine, unit in zip(sines, units, strict=True)]
+    return ev.combine(Combination(terms=terms), level) if is_complex else terms[0][0]
 
 
 def reduction_levels(chain: Chain, output: Level, bound: float) -> tuple[Level, ...]:

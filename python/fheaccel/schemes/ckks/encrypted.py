@@ -1,22 +1,27 @@
-"""The evaluator on ciphertexts. A value's data is its pair of polynomials."""
+"""The evaluator on ciphertexts. A value's data is this rank's limbs of its two polynomials, or None
+on a rank outside its team."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from fheaccel import _native as native
 from fheaccel._native import Poly, Term
-from fheaccel.core import keys
+from fheaccel.core import keys, teams
 from fheaccel.core.arrays import Plain
-from fheaccel.core.chain import Basis, Decomposition, Level
+from fheaccel.core.chain import Basis, Level
+from fheaccel.core.dataflows import Flow, Policy
 from fheaccel.core.params import Params
 from fheaccel.core.rlwe import Pair
+from fheaccel.core.teams import Team
 from fheaccel.schemes.ckks.encoding import encode
-from fheaccel.schemes.ckks.evaluator import Combination, Evaluator, Schedule, Value
+from fheaccel.schemes.ckks.evaluator import Combination, Evaluator, Move, Schedule, Turn, Value
 from fheaccel.schemes.ckks.plaintexts import Plaintexts
+from fheaccel.schemes.ckks.recorder import Recorder
+from fheaccel.schemes.ckks.switching import Sums, Switcher
 
 
 def moved(x: Value, ring: native.Ring) -> Value:
@@ -24,19 +29,31 @@ def moved(x: Value, ring: native.Ring) -> Value:
 
 
 class EncryptedEvaluator(Evaluator):
-    def __init__(
-        self, params: Params, switch_keys: Mapping[str, keys.SwitchKey], ring: native.Ring
-    ) -> None:
-        super().__init__(params)
-        self.ring = ring
-        self.plaintexts = Plaintexts(ring)
-        self._keys = switch_keys
-        self._expanded: dict[str, dict[int, tuple[Poly, Poly]]] = {}
+    def __init__(self, params: Params, switcher: Switcher, policy: Policy | None = None) -> None:
+        super().__init__(params, policy)
+        self.switcher, self.ring, self.rank = switcher, switcher.ring, switcher.rank
+        self.plaintexts = Plaintexts(self.ring)
 
-    def load_key(self, name: str) -> dict[int, tuple[Poly, Poly]]:
-        if name not in self._expanded:
-            self._expanded[name] = self._keys[name].expand(self.ring)
-        return self._expanded[name]
+    def on(self, team: Team) -> Evaluator:
+        # A rank outside the team only follows the levels.
+        return (
+            super().on(team) if self.rank in team else Recorder(self.params, self.policy).on(team)
+        )
+
+    def move(self, moves: Sequence[Move]) -> list[Value]:
+        halves = [
+            native.Move(half, self.basis_of(x), source, target)
+            for x, source, target in moves
+            if source != target
+            for half in x.data or [Poly(self.ring)] * 2
+        ]
+        link = self.switcher.link
+        pairs = _pairs(native.redistribute(link, halves) if link and halves else [])
+        results = []
+        for x, source, target in moves:
+            pair = x.data if source == target else next(pairs)
+            results.append(replace(x, data=pair if self.rank in target else None))
+        return results
 
     def _combine(
         self, combination: Combination, source: Basis, scale: float, level: Level, slots: int
@@ -56,51 +73,98 @@ class EncryptedEvaluator(Evaluator):
             sums[0].append(Term(None, self._plain(combination.constant, source, scale)))
 
         if combination.products:
-            split = self.chain.decompose(source)
-            c0, c1, c2 = self._lift(split, sums)
-            use = self._use(keys.RELINEARISE, split, [Term(c0)], [Term(c1)])
-            (pair,) = self._switch(c2, split, [use])
+            pair = self._switch_key(keys.RELINEARISE, source, sums[2], sums[:2], target)
         else:
-            pair = native.sum_products(self.ring, source, sums[:2])
-        if source != target:
-            pair = native.mod_switch(pair, target)
+            pair = native.sum_products(self.ring, self._own(source), sums[:2])
+            if source != target:
+                pair = native.mod_switch(pair, source, target, self._spread())
         if add_later:
-            constant = Term(None, self._plain(combination.constant, target, level.scale))
-            return *native.sum_products(self.ring, target, [[Term(pair[0]), constant]]), pair[1]
+            total = [
+                Term(pair[0]),
+                Term(None, self._plain(combination.constant, target, level.scale)),
+            ]
+            return *native.sum_products(self.ring, self._own(target), [total]), pair[1]
         return pair
 
-    def _automorphism(self, x: Value, galois: int, steps: int | None) -> Pair:
-        return self._change_key(x.data, self.basis_of(x), keys.automorphism_key(galois))
+    def _automorphisms(self, sums: Sequence[Sequence[Turn]]) -> list[Pair]:
+        flow = self._turning_flow(sums)
+        operands = dict.fromkeys(x for turns in sums for x, _ in turns)
+        seconds = self._lift(flow, [[Term(x.data[1])] for x in operands])
+        lifted = dict(zip(operands, seconds, strict=True))
+        uses = [
+            (lifted[x], self._key_for(steps), result)
+            for result, turns in enumerate(sums)
+            for x, steps in turns
+        ]
+
+        def addends() -> Sums:
+            firsts = [[Term(x.data[0], 1, self._galois(s)) for x, s in turns] for turns in sums]
+            return [half for first in self._lift(flow, firsts) for half in ([Term(first)], [])]
+
+        return list(_pairs(self.switcher.switch(flow, uses, addends, flow.split.basis)))
 
     def _transform(self, x: Value, schedule: Schedule, scale: float, level: Level) -> Pair:
         """Double hoisting (Bossuat et al. 2021): one ModUp serves all baby steps, and everything
         stays over the extended basis until the end but for each giant step's second half."""
-        basis = self.basis_of(x)
-        split = self.chain.decompose(basis)
-        lifted = self._lift(split, [[Term(half)] for half in x.data])
+        flow, aggregated = self._transform_flows(self.basis_of(x), schedule)
+        target = self.chain.basis(level.bits)
+        lifted = self._lift(flow, [[Term(half)] for half in x.data])
         babies: dict[int, Pair] = {0: lifted}
-        if schedule.babies:
-            uses = [self._rotation(steps, split, lifted[0]) for steps in schedule.babies]
-            babies |= zip(schedule.babies, self._switch(lifted[1], split, uses), strict=True)
+        batches = [schedule.babies] if self.policy.batching else [(b,) for b in schedule.babies]
+        for batch in filter(None, batches):
+            babies |= zip(batch, self._baby_steps(flow, lifted, batch), strict=True)
 
-        inner_sums = self._inner_sums(babies, schedule, split.extended, scale)
+        inner_sums = self._inner_sums(babies, schedule, flow.limbs(self.rank), scale)
+        if aggregated:
+            return self._sum_giant_steps(flow, aggregated, schedule, inner_sums, target)
         total = next(inner_sums)
-        special = self.chain.modulus(split.special)
-        for gap, inner in zip(reversed(schedule.gaps), inner_sums, strict=True):
-            (rounded,) = native.mod_switch([total[1]], basis, special)
-            (total,) = self._switch(rounded, split, [self._rotation(gap, split, total[0], inner)])
-        return native.mod_switch(total, self.chain.basis(level.bits))
+        for gap in reversed(schedule.gaps):
+            total = self._giant_step(flow, total, gap, inner_sums.__next__)
+        return native.mod_switch(total, flow.split.extended, target, self._spread(flow.shared))
+
+    def _baby_steps(self, flow: Flow, lifted: Pair, steps: Sequence[int]) -> Iterator[Pair]:
+        uses = [(lifted[1], self._key_for(step), i) for i, step in enumerate(steps)]
+        addends = [half for s in steps for half in ([Term(lifted[0], 1, self._galois(s))], [])]
+        return _pairs(self.switcher.switch(flow, uses, lambda: addends, None))
+
+    def _giant_step(self, flow: Flow, x: Pair, steps: int, inner_sum: Callable[[], Pair]) -> Pair:
+        def addends() -> Sums:
+            first, second = inner_sum()
+            return [Term(x[0], 1, self._galois(steps)), Term(first)], [Term(second)]
+
+        use = self._rounded(flow, x[1]), self._key_for(steps), 0
+        return self.switcher.switch(flow, [use], addends, None)
+
+    def _sum_giant_steps(
+        self,
+        flow: Flow,
+        aggregated: Flow,
+        schedule: Schedule,
+        inner_sums: Iterator[Pair],
+        target: Basis,
+    ) -> Pair:
+        uses, firsts = [], []
+        for giant in reversed(schedule.giants[1:]):
+            first, second = next(inner_sums)
+            uses.append((self._rounded(flow, second), self._key_for(giant.rotation), 0))
+            firsts.append(Term(first, 1, self._galois(giant.rotation)))
+        first, second = next(inner_sums)
+        addends = [*firsts, Term(first)], [Term(second)]
+        return self.switcher.switch(aggregated, uses, lambda: addends, target)
 
     def _raise_modulus(self, x: Value, level: Level) -> Pair:
+        def change_key(pair: Pair, basis: Basis, name: str) -> Pair:
+            return self._switch_key(name, basis, [Term(pair[1])], [[Term(pair[0])], []], basis)
+
         bottom, top = self.basis_of(x), self.chain.basis(level.bits)
-        pair = self._change_key(x.data, bottom, keys.TO_EPHEMERAL)
-        raised = [native.mod_up(half, [bottom], top)[0] for half in pair]
-        return self._change_key(raised, top, keys.FROM_EPHEMERAL)
+        pair = change_key(x.data, bottom, keys.TO_EPHEMERAL)
+        raised = native.mod_up(pair, [bottom], self._own(top), self._spread())
+        return change_key(raised, top, keys.FROM_EPHEMERAL)
 
     def _inner_sums(
-        self, babies: Mapping[int, Pair], schedule: Schedule, basis: Basis, scale: float
+        self, babies: Mapping[int, Pair], schedule: Schedule, limbs: Basis, scale: float
     ) -> Iterator[Pair]:
-        for batch in self.plaintexts.batches(schedule, basis, scale):
+        for batch in self.plaintexts.batches(schedule, limbs, scale):
             sums = [
                 [
                     Term(babies[b][half], poly)
@@ -109,38 +173,43 @@ class EncryptedEvaluator(Evaluator):
                 for giant, polys in batch
                 for half in range(2)
             ]
-            halves = native.sum_products(self.ring, basis, sums)
+            halves = native.sum_products(self.ring, limbs, sums)
             del sums, batch
-            yield from zip(halves[::2], halves[1::2], strict=True)
+            yield from _pairs(halves)
 
-    def _change_key(self, pair: Pair, basis: Basis, name: str) -> Pair:
-        split = self.chain.decompose(basis)
-        c0, c1 = self._lift(split, [[Term(half)] for half in pair])
-        use = self._use(name, split, [Term(c0, 1, keys.galois_of(name))], [])
-        return native.mod_switch(self._switch(c1, split, [use])[0], basis)
+    def _switch_key(
+        self, name: str, basis: Basis, operand: Sequence[Term], rest: Sums, target: Basis
+    ) -> list[Poly]:
+        flow = self._flow(basis)
 
-    def _lift(self, split: Decomposition, sums: Sequence[Sequence[Term]]) -> list[Poly]:
+        def addends() -> Sums:
+            return [[Term(half)] for half in self._lift(flow, rest)]
+
+        (lifted,) = self._lift(flow, [operand])
+        return self.switcher.switch(flow, [(lifted, name, 0)], addends, target)
+
+    def _lift(self, flow: Flow, sums: Sums) -> list[Poly]:
         """Times the special modulus, as key switching takes its operands."""
+        special = self.chain.modulus(flow.split.special)
+        return native.sum_products(self.ring, flow.limbs(self.rank), sums, special)
+
+    def _rounded(self, flow: Flow, x: Poly) -> Poly:
+        """The nearest multiple of the special modulus."""
+        split, spread = flow.split, self._spread(flow.shared)
         special = self.chain.modulus(split.special)
-        return native.sum_products(self.ring, split.extended, sums, special)
-
-    def _switch(self, x: Poly, split: Decomposition, uses: list[native.KeyUse]) -> list[list[Poly]]:
-        return native.switch_keys(x, split.digits, split.extended, uses)
-
-    def _rotation(
-        self, steps: int, split: Decomposition, c0: Poly, plus: Pair | None = None
-    ) -> native.KeyUse:
-        galois = keys.rotation_galois(steps, self.chain.log_n)
-        first, second = ([Term(half)] for half in plus) if plus else ([], [])
-        return self._use(
-            keys.automorphism_key(galois), split, [Term(c0, 1, galois), *first], second
-        )
-
-    def _use(self, name: str, split: Decomposition, *addends: list[Term]) -> native.KeyUse:
-        key = self.load_key(name)
-        return native.KeyUse([key[digit] for digit in split.indices], keys.galois_of(name), addends)
+        return native.mod_switch([x], split.extended, split.basis, spread, special)[0]
 
     def _plain(self, value: Plain, basis: Basis, scale: float) -> Poly | int:
         if isinstance(value, float | int):
             return round(value * scale)
-        return encode(self.ring, basis, np.atleast_1d(value), scale)
+        return encode(self.ring, self._own(basis), np.atleast_1d(value), scale)
+
+    def _own(self, basis: Basis) -> Basis:
+        return teams.share(basis, self.team, self.rank)
+
+    def _spread(self, shared: Basis = ()) -> native.Spread:
+        return self.switcher.spread(self.team, self.policy.keyswitch, shared)
+
+
+def _pairs(halves: Sequence[Poly]) -> Iterator[Pair]:
+    return zip(halves[::2], halves[1::2], strict=True)

@@ -2,20 +2,25 @@
 
 It has three implementations: `encrypted` computes on ciphertexts, `simulator` on cleartext with
 their noise, and `recorder` on nothing, to find the keys, time and memory that a circuit needs.
+
+Every rank runs the same circuit. An evaluator works on the values that its team holds.
 """
 
 from __future__ import annotations
 
+import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
-from fheaccel.core import keys
+from fheaccel.core import keys, teams
 from fheaccel.core.arrays import Array, Plain
 from fheaccel.core.chain import Basis, Level
+from fheaccel.core.dataflows import OUTPUT_AGGREGATION, Flow, Policy
 from fheaccel.core.params import Params
+from fheaccel.core.teams import Team
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +32,12 @@ class Value:
     def with_scale(self, scale: float) -> Value:
         """The same polynomial, read at another scale: a free product with a constant."""
         return replace(self, level=Level(self.level.bits, scale))
+
+
+# A value rotated by some steps, or without them conjugated.
+Turn: TypeAlias = tuple[Value, int | None]
+# A value, the team that holds it, and the team that needs it.
+Move: TypeAlias = tuple[Value, Team, Team]
 
 
 class Matrix(Protocol):
@@ -63,7 +74,7 @@ class Schedule:
 
     @property
     def gaps(self) -> list[int]:
-        """Giant steps are taken by Horner's rule, so equal gaps between them share a key."""
+        """Taken by Horner's rule, giant steps with equal gaps between them share a key."""
         return [b.rotation - a.rotation for a, b in zip(self.giants, self.giants[1:], strict=False)]
 
 
@@ -85,9 +96,36 @@ class Combination:
 
 
 class Evaluator(ABC):
-    def __init__(self, params: Params) -> None:
+    def __init__(self, params: Params, policy: Policy | None = None) -> None:
         self.params = params
         self.chain = params._chain
+        self.policy = policy or Policy()
+        self.team: Team = tuple(range(self.policy.ranks))
+
+    def on(self, team: Team) -> Evaluator:
+        view = copy.copy(self)
+        view.team = team
+        return view
+
+    def stream_team(self, stream: Sequence[tuple[int, int]]) -> Team:
+        """Each pair is an index and a count, of a stream within the one before."""
+        team = self.team
+        for index, count in stream if self.policy.streams else ():
+            team = teams.part(team, index, count)
+        return team
+
+    def move(self, moves: Sequence[Move]) -> list[Value]:
+        """All in one transfer."""
+        return [x for x, _, _ in moves]
+
+    def streams(
+        self, circuit: Callable[[Evaluator, Value], Value], inputs: Sequence[Value]
+    ) -> list[Value]:
+        """The circuit at each input, side by side on parts of the team."""
+        parts = [self.stream_team([(i, len(inputs))]) for i in range(len(inputs))]
+        there = self.move([(x, self.team, part) for x, part in zip(inputs, parts, strict=True)])
+        results = [(circuit(self.on(part), x), part) for x, part in zip(there, parts, strict=True)]
+        return self.move([(y, part, self.team) for y, part in results])
 
     def combine(self, combination: Combination, level: Level) -> Value:
         """The combination at `level`, with at most one relinearisation and one rescaling.
@@ -119,12 +157,21 @@ class Evaluator(ABC):
         return self.lower(x, level)
 
     def rotate(self, x: Value, steps: int) -> Value:
-        galois = keys.rotation_galois(steps, self.chain.log_n)
-        return x if galois == 1 else replace(x, data=self._automorphism(x, galois, steps))
+        return self.turn([(x, steps)])[0]
 
     def conjugate(self, x: Value) -> Value:
-        galois = keys.conjugation_galois(self.chain.log_n)
-        return replace(x, data=self._automorphism(x, galois, None))
+        return self.turn([(x, None)])[0]
+
+    def turn(self, turns: Sequence[Turn]) -> list[Value]:
+        """Rotations at one level, as a batch: each operand is raised, and sent, only once."""
+        moving = [(x, steps) for x, steps in turns if self._galois(steps) != 1]
+        results = self._automorphisms([[turn] for turn in moving]) if moving else []
+        data = dict(zip(moving, results, strict=True))
+        return [replace(x, data=data.get((x, steps), x.data)) for x, steps in turns]
+
+    def sum_turns(self, turns: Sequence[Turn]) -> Value:
+        """The sum of rotations at one level, none the identity, with one ModDown."""
+        return replace(turns[0][0], data=self._automorphisms([turns])[0])
 
     def transform(self, x: Value, schedule: Schedule, level: Level) -> Value:
         """The sum of each diagonal times its rotation of `x`, rescaled to `level`."""
@@ -147,6 +194,30 @@ class Evaluator(ABC):
     def basis_of(self, x: Value) -> Basis:
         return self.chain.basis(x.level.bits)
 
+    def _galois(self, steps: int | None) -> int:
+        log_n = self.chain.log_n
+        return (
+            keys.conjugation_galois(log_n) if steps is None else keys.rotation_galois(steps, log_n)
+        )
+
+    def _key_for(self, steps: int | None) -> str:
+        return keys.automorphism_key(self._galois(steps))
+
+    def _flow(self, basis: Basis, operands: int = 1, results: int = 1) -> Flow:
+        return self.policy.flow(self.chain, basis, self.team, operands, results)
+
+    def _turning_flow(self, sums: Sequence[Sequence[Turn]]) -> Flow:
+        operands = {x for turns in sums for x, _ in turns}
+        return self._flow(self.basis_of(sums[0][0][0]), len(operands), len(sums))
+
+    def _transform_flows(self, basis: Basis, schedule: Schedule) -> tuple[Flow, Flow | None]:
+        """That of the baby steps, and another if the giant steps are an aggregated sum."""
+        giants = self._flow(basis, operands=len(schedule.gaps))
+        aggregated = giants.dataflow == OUTPUT_AGGREGATION and schedule.gaps
+        return self.policy.hoisting_flow(
+            self.chain, basis, self.team
+        ), giants if aggregated else None
+
     def _shorten(self, x: Value, slots: int) -> Value:
         return replace(x, slots=slots)
 
@@ -157,8 +228,7 @@ class Evaluator(ABC):
         """Sums over `source` at `scale`, then rescales."""
 
     @abstractmethod
-    def _automorphism(self, x: Value, galois: int, steps: int | None) -> Any:
-        """A rotation by `steps`, or without them the conjugation."""
+    def _automorphisms(self, sums: Sequence[Sequence[Turn]]) -> list[Any]: ...
 
     @abstractmethod
     def _transform(self, x: Value, schedule: Schedule, scale: float, level: Level) -> Any:

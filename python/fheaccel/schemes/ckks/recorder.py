@@ -2,82 +2,106 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
 from fheaccel.core import cost, keys
 from fheaccel.core.chain import Basis, Level
+from fheaccel.core.dataflows import Flow, Policy
 from fheaccel.core.params import Params
 from fheaccel.schemes.ckks import plaintexts
-from fheaccel.schemes.ckks.evaluator import Combination, Evaluator, Schedule, Value
+from fheaccel.schemes.ckks.evaluator import Combination, Evaluator, Schedule, Turn, Value
+
+
+@dataclass
+class Ledger:
+    """What all the ranks do between them. The dictionaries are sets that keep their order."""
+
+    switches: dict[tuple[str, Flow], None] = field(default_factory=dict)
+    matrices: dict[tuple[Schedule, Flow, float], None] = field(default_factory=dict)
+    cost: float = 0.0  # On one device, in the units of core.cost.
+    scratch_bytes: int = 0  # The most that one operation needs beside its operands.
+
+    @property
+    def all_keys(self) -> keys.KeyPlan:
+        return keys.merged((flow.key_name(name), flow.key_shape) for name, flow in self.switches)
+
+    def keys_of(self, rank: int) -> keys.KeyPlan:
+        own = ((name, flow) for name, flow in self.switches if rank in flow.team)
+        return keys.merged((flow.key_name(name), flow.key_share(rank)) for name, flow in own)
+
+    def plaintext_bytes(self, rank: int, recurring: bool) -> int:
+        held = {(matrix, flow.limbs(rank), scale) for matrix, flow, scale in self.matrices}
+        return sum(plaintexts.matrix_bytes(s, b) for s, b, _ in held if s.recurring == recurring)
 
 
 class Recorder(Evaluator):
-    def __init__(self, params: Params) -> None:
-        super().__init__(params)
-        self.keys: keys.KeyPlan = {}
-        self.cost = 0.0  # In the units of core.cost.
-        self.scratch_bytes = 0  # The most that one operation needs beside its operands.
-        self.encoded: dict[tuple[Schedule, Basis, float], int] = {}  # Each matrix's bytes.
+    def __init__(self, params: Params, policy: Policy | None = None) -> None:
+        super().__init__(params, policy)
+        self.ledger = Ledger()
         self._limb_bytes = 4 << params.log_n
-        self._shapes: dict[Basis, keys.KeyShape] = {}
 
     def _combine(
         self, combination: Combination, source: Basis, scale: float, level: Level, slots: int
     ) -> None:
         target = self.chain.basis(level.bits)
-        self.cost += cost.PRODUCT * 2 * len(combination.operands) * len(source)
+        self.ledger.cost += cost.PRODUCT * 2 * len(combination.operands) * len(source)
         if combination.products:
             self._key_switch(keys.RELINEARISE, source)
         elif source != target:
-            self.cost += 2 * cost.conversion_cost(len({*source} - {*target}), len(target))
+            self.ledger.cost += 2 * cost.conversion_cost(len({*source} - {*target}), len(target))
 
-    def _automorphism(self, x: Value, galois: int, steps: int | None) -> None:
-        self._key_switch(keys.automorphism_key(galois), self.basis_of(x))
+    def _automorphisms(self, sums: Sequence[Sequence[Turn]]) -> list[None]:
+        flow = self._turning_flow(sums)
+        turns = [turn for each in sums for turn in each]
+        for _, steps in turns:
+            self.ledger.switches[self._key_for(steps), flow] = None
+        limbs, _, special = sizes = _sizes(flow)
+        operands = len({x for x, _ in turns})
+        self.ledger.cost += operands * cost.mod_up_cost(*sizes)
+        self.ledger.cost += len(turns) * cost.key_product_cost(*sizes)
+        self.ledger.cost += len(sums) * 2 * cost.conversion_cost(special, limbs)
+        self._hold(flow, 2 * (operands - 1) + 4 * (len(sums) - 1), 0)
+        return [None] * len(sums)
 
     def _transform(self, x: Value, schedule: Schedule, scale: float, level: Level) -> None:
-        basis = self.basis_of(x)
-        for steps in (*schedule.babies, *schedule.gaps):
-            galois = keys.rotation_galois(steps, self.chain.log_n)
-            self._need(keys.automorphism_key(galois), basis)
-        sizes = self._sizes(basis)
-        extended = self._shape(basis).basis
-        encoded = plaintexts.matrix_bytes(schedule, extended)
-        self.encoded[schedule, extended, scale] = encoded
+        flow, aggregated = self._transform_flows(self.basis_of(x), schedule)
+        for steps in schedule.babies:
+            self.ledger.switches[self._key_for(steps), flow] = None
+        for steps in [g.rotation for g in schedule.giants[1:]] if aggregated else schedule.gaps:
+            self.ledger.switches[self._key_for(steps), aggregated or flow] = None
+        self.ledger.matrices[schedule, flow, scale] = None
 
-        self.cost += len(schedule.giants) * cost.key_switch_cost(*sizes)
-        self.cost += len(schedule.babies) * cost.key_product_cost(*sizes)
-        self.cost += 2 * cost.CONVERSION * len(schedule.matrix.offsets) * len(extended)
+        sizes, extended = _sizes(flow), flow.split.extended
+        encoded = plaintexts.matrix_bytes(schedule, extended)
+        self.ledger.cost += len(schedule.giants) * cost.key_switch_cost(*sizes)
+        self.ledger.cost += len(schedule.babies) * cost.key_product_cost(*sizes)
+        self.ledger.cost += 2 * cost.CONVERSION * len(schedule.matrix.offsets) * len(extended)
         held = 0
         if not schedule.recurring:
-            self.cost += encoded / self._limb_bytes
+            self.ledger.cost += encoded / self._limb_bytes
             largest = max(len(giant.terms) for giant in schedule.giants)
             batch = plaintexts.BATCH_BYTES + largest * plaintexts.diagonal_bytes(schedule, extended)
             # Until they are encoded, the diagonals are also there as numbers and sparse entries.
             held = min(encoded, batch) + 40 * len(schedule.matrix.offsets) * schedule.matrix.period
-        self._hold(basis, 2 * (len(schedule.babies) + len(schedule.giants)), held)
+        self._hold(flow, 2 * (len(schedule.babies) + len(schedule.giants)), held)
 
     def _raise_modulus(self, x: Value, level: Level) -> None:
         self._key_switch(keys.TO_EPHEMERAL, self.basis_of(x))
         self._key_switch(keys.FROM_EPHEMERAL, self.chain.basis(level.bits))
 
     def _key_switch(self, name: str, basis: Basis) -> None:
-        self._need(name, basis)
-        self.cost += cost.key_switch_cost(*self._sizes(basis))
-        self._hold(basis, 0, 0)
+        flow = self._flow(basis)
+        self.ledger.switches[name, flow] = None
+        self.ledger.cost += cost.key_switch_cost(*_sizes(flow))
+        self._hold(flow, 0, 0)
 
-    def _need(self, name: str, basis: Basis) -> None:
-        shape = self._shape(basis)
-        self.keys[name] = self.keys.get(name, shape) | shape
-
-    def _hold(self, basis: Basis, polys: int, other_bytes: int) -> None:
+    def _hold(self, flow: Flow, polys: int, other_bytes: int) -> None:
         """Beside these, a key switch holds its digits, its operands and its results."""
-        shape = self._shape(basis)
-        limbs = (polys + len(shape.digits) + 8) * len(shape.basis)
-        self.scratch_bytes = max(self.scratch_bytes, limbs * self._limb_bytes + other_bytes)
+        limbs = (polys + len(flow.split.digits) + 8) * len(flow.limbs(flow.team[0]))
+        held = limbs * self._limb_bytes + other_bytes
+        self.ledger.scratch_bytes = max(self.ledger.scratch_bytes, held)
 
-    def _shape(self, basis: Basis) -> keys.KeyShape:
-        if basis not in self._shapes:
-            self._shapes[basis] = keys.KeyShape.serving(self.chain, basis)
-        return self._shapes[basis]
 
-    def _sizes(self, basis: Basis) -> tuple[int, int, int]:
-        shape = self._shape(basis)
-        return len(basis), len(shape.digits), len(shape.basis) - len(basis)
+def _sizes(flow: Flow) -> tuple[int, int, int]:
+    return len(flow.split.basis), len(flow.split.digits), len(flow.split.special)

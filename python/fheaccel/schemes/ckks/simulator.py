@@ -7,6 +7,7 @@ coefficient; a slot's real and imaginary parts each sum 2 * slots of those, at h
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from fheaccel.core.arrays import Array, Plain
 from fheaccel.core.chain import Basis, Level
 from fheaccel.core.params import Params
 from fheaccel.core.security import ERROR_WIDTH
-from fheaccel.schemes.ckks.evaluator import Combination, Evaluator, Schedule, Value
+from fheaccel.schemes.ckks.evaluator import Combination, Evaluator, Schedule, Turn, Value
 
 _ROUNDING = math.sqrt(1 / 12)
 _POOL_SIZE = 1 << 20
@@ -58,7 +59,10 @@ class Simulator(Evaluator):
         rescaled = source != self.chain.basis(level.bits)
         return self._noisy(total, self._rescaling, level) if rescaled else total
 
-    def _automorphism(self, x: Value, galois: int, steps: int | None) -> Array:
+    def _automorphisms(self, sums: Sequence[Sequence[Turn]]) -> list[Array]:
+        return [np.sum([self._turned(*turn) for turn in turns], axis=0) for turns in sums]
+
+    def _turned(self, x: Value, steps: int | None) -> Array:
         moved = np.conj(x.data) if steps is None else np.roll(x.data, -steps, axis=1)
         return self.perturb(moved, self.switching_noise(x.level, x.slots))
 

@@ -1,0 +1,161 @@
+#include "runtime/team.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "runtime/arithmetic.h"
+
+namespace fheaccel {
+namespace {
+
+struct Limb {
+  const Poly* poly;
+  int prime;
+};
+
+// Copies each list of limbs into a parcel, all in one kernel call.
+std::vector<Parcel> pack(const Ring& ring, const std::vector<std::vector<Limb>>& lists) {
+  std::vector<Parcel> parcels;
+  Products copies;
+  for (const std::vector<Limb>& limbs : lists) {
+    const Parcel& parcel = parcels.emplace_back(ring, limbs.size());
+    for (size_t i = 0; i < limbs.size(); ++i) {
+      const auto& [poly, prime] = limbs[i];
+      copies.sums.push_back({parcel.limb(i).get(), prime, 1, int(copies.terms.size()), 1});
+      copies.terms.push_back({poly->limb(prime), nullptr, 1, 1, 0});
+    }
+  }
+  ring.kernels()->sum_products(copies);
+  return parcels;
+}
+
+// Parcel i goes to, or comes from, ranks[i]. This rank's own and the empty ones stay.
+Communicator::Wait transfer(Communicator& link, const std::vector<int>& ranks,
+                            const std::string& kind, size_t polys,
+                            const std::vector<Parcel>& outgoing,
+                            const std::vector<Parcel>& incoming) {
+  Traffic& traffic = link.traffic[kind];
+  traffic.calls += 1;
+  traffic.polynomials += polys;
+  std::vector<Message> sends, receives;
+  for (size_t i = 0; i < ranks.size(); ++i) {
+    if (ranks[i] == link.rank()) continue;
+    if (outgoing[i].size()) sends.push_back(outgoing[i].message(ranks[i]));
+    if (incoming[i].size()) receives.push_back(incoming[i].message(ranks[i]));
+    traffic.bytes += outgoing[i].limb_bytes();
+  }
+  return link.start(std::move(sends), std::move(receives));
+}
+
+}  // namespace
+
+Parcel::Parcel(const Ring& ring, size_t limbs)
+    : words_(limbs ? ring.pool().take(ring.log_n(), limbs) : nullptr),
+      limbs_(limbs),
+      log_n_(ring.log_n()) {}
+
+std::shared_ptr<Word> Parcel::limb(size_t index) const {
+  return {words_, words_.get() + index * Pool::stride(log_n_)};
+}
+
+Message Parcel::message(int peer) const { return {peer, words_, limbs_ * Pool::stride(log_n_)}; }
+
+Team::Team(std::shared_ptr<Communicator> link, std::vector<int> ranks)
+    : link_(std::move(link)),
+      ranks_(std::move(ranks)),
+      self_(std::find(ranks_.begin(), ranks_.end(), link_->rank()) - ranks_.begin()) {
+  if (self_ == size()) throw std::invalid_argument("this rank is not in the team");
+}
+
+Basis Team::share(const Basis& basis, int member) const {
+  Basis primes;
+  for (int prime : basis) {
+    if (owner(prime) == member) primes.push_back(prime);
+  }
+  return primes;
+}
+
+Team::Wait Team::broadcast(const std::vector<Parcel>& parcels, size_t polys) const {
+  return exchange("broadcast", polys, std::vector(size(), parcels[self_]), parcels);
+}
+
+Team::Wait Team::pass_on(const std::vector<Parcel>& parcels, int hop, size_t polys) const {
+  const auto ahead = [&](int places) { return (self_ + places) % size(); };
+  std::vector<Parcel> outgoing(size()), incoming(size());
+  outgoing[ahead(size() - 1)] = parcels[ahead(hop)];
+  incoming[ahead(1)] = parcels[ahead(hop + 1)];
+  return exchange("ring", polys, outgoing, incoming);
+}
+
+std::vector<Poly> Team::aggregate(const std::vector<Poly>& polys, const Basis& basis,
+                                  const Basis& shared) const {
+  const RingPtr& ring = polys.at(0).ring();
+  const Basis own = joined(share(basis), shared);
+  std::vector<Sum> sums;
+  for (const Poly& poly : polys) sums.push_back({{poly, {}, {}}});
+  std::vector<std::vector<Limb>> outgoing(size());
+  std::vector<Parcel> incoming(size());
+  for (int member = 0; member < size(); ++member) {
+    if (member == self_) continue;
+    incoming[member] = Parcel(*ring, polys.size() * own.size());
+    for (size_t p = 0, next = 0; p < polys.size(); ++p) {
+      for (int prime : joined(share(basis, member), shared)) {
+        outgoing[member].push_back({&polys[p], prime});
+      }
+      Poly arriving(ring, ring->log_n());
+      for (int prime : own) arriving.add_limb(prime, incoming[member].limb(next++));
+      sums[p].push_back({arriving, {}, {}});
+    }
+  }
+  exchange("aggregate", polys.size(), pack(*ring, outgoing), incoming)();
+  return sum_products(ring, own, sums);
+}
+
+Team::Wait Team::exchange(const std::string& kind, size_t polys,
+                          const std::vector<Parcel>& outgoing,
+                          const std::vector<Parcel>& incoming) const {
+  if (size() == 1) return [] {};
+  return transfer(*link_, ranks_, kind, polys, outgoing, incoming);
+}
+
+std::vector<Poly> redistribute(Communicator& link, const std::vector<Move>& moves) {
+  const RingPtr& ring = moves.at(0).held.ring();
+  const auto owner = [](const std::vector<int>& ranks, int prime) {
+    return ranks.at(prime % ranks.size());
+  };
+  std::vector<std::vector<Limb>> outgoing(link.size());
+  std::vector<size_t> counts(link.size());
+  for (const auto& [held, basis, from, to] : moves) {
+    held.require(ring, ring->log_n());
+    for (int prime : basis) {
+      const int source = owner(from, prime), target = owner(to, prime);
+      if (source == target) continue;
+      if (source == link.rank()) outgoing.at(target).push_back({&held, prime});
+      if (target == link.rank()) counts.at(source) += 1;
+    }
+  }
+  std::vector<int> everyone;
+  std::vector<Parcel> incoming;
+  for (size_t& count : counts) {
+    everyone.push_back(everyone.size());
+    incoming.emplace_back(*ring, std::exchange(count, 0));
+  }
+  transfer(link, everyone, "move", moves.size(), pack(*ring, outgoing), incoming)();
+
+  std::vector<Poly> results;
+  for (const auto& [held, basis, from, to] : moves) {
+    Poly& result = results.emplace_back(ring, ring->log_n());
+    for (int prime : basis) {
+      if (owner(to, prime) != link.rank()) continue;
+      const int source = owner(from, prime);
+      if (source == link.rank()) {
+        result.share_limb(prime, held);
+      } else {
+        result.add_limb(prime, incoming[source].limb(counts[source]++));
+      }
+    }
+  }
+  return results;
+}
+
+}  // namespace fheaccel

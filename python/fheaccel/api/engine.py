@@ -1,0 +1,55 @@
+"""What a Context and a Server both are: keys on a device, or one rank's share of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fheaccel.api.keyset import EvaluationKeys
+from fheaccel.core import teams
+from fheaccel.core.devices import host_ring
+from fheaccel.core.ranks.peers import Peers
+from fheaccel.core.teams import Team
+from fheaccel.schemes.ckks.encrypted import EncryptedEvaluator, moved
+from fheaccel.schemes.ckks.evaluator import Value
+
+
+class Engine:
+    def __init__(self, evaluator: EncryptedEvaluator, peers: Peers, label: EvaluationKeys) -> None:
+        self._evaluator, self._peers, self._label = evaluator, peers, label
+
+    @property
+    def device(self) -> str:
+        return self._evaluator.ring.device
+
+    def __repr__(self) -> str:
+        rank = f", rank {self._peers.rank} of {self._peers.size}" if self._peers.others else ""
+        return f"{type(self).__name__}({self.device}: {self._evaluator.ring.description}{rank})"
+
+    def _scatter(self, x: Value, team: Team) -> Value:
+        """This rank's limbs of a value that every rank has whole."""
+        ev = self._evaluator
+        own = teams.share(ev.basis_of(x), team, self._peers.rank)
+        return moved(replace(x, data=[half.select(own) for half in x.data]), ev.ring)
+
+    def _gather(self, held: Sequence[tuple[Value, Team]]) -> list[Value]:
+        """Each value whole, in every rank's host memory."""
+        ev, peers = self._evaluator, self._peers
+        copies = ev.move([(x, team, (rank,)) for x, team in held for rank in range(peers.size)])
+        return [moved(x, host_ring(ev.chain)) for x in copies[peers.rank :: peers.size]]
+
+    def _traffic(self) -> dict[str, dict[str, int]]:
+        """Since the last call, for each kind of collective: the most calls and polynomials of any
+        rank, and the bytes of them all."""
+        link, own = self._evaluator.switcher.link, {}
+        if link is not None:
+            own = {kind: (t.calls, t.polynomials, t.bytes) for kind, t in link.traffic.items()}
+            link.traffic = {}
+        everyone = self._peers.gather("the count of traffic", own)
+        totals = {}
+        for kind in sorted({kind for traffic in everyone for kind in traffic}):
+            calls, polys, sent = zip(
+                *(each[kind] for each in everyone if kind in each), strict=True
+            )
+            totals[kind] = {"calls": max(calls), "polynomials": max(polys), "bytes": sum(sent)}
+        return totals

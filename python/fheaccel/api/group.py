@@ -1,0 +1,106 @@
+"""The ranks that torchrun started."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from fheaccel.api import records
+from fheaccel.core.arrays import Array
+from fheaccel.core.errors import FheError, InputError, RankError
+from fheaccel.core.ranks.peers import Peers
+
+DEFAULT_TIMEOUT = 60.0
+
+_group: Group | None = None
+
+
+class Group:
+    """All the ranks. Made by `init`."""
+
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+
+    @property
+    def rank(self) -> int:
+        return self._peers.rank
+
+    @property
+    def size(self) -> int:
+        return self._peers.size
+
+    def __repr__(self) -> str:
+        return f"Group(rank {self.rank} of {self.size})"
+
+    def broadcast(self, obj: Any = None) -> Any:
+        """Rank 0's object, on every rank: anything that can be saved and holds no secret."""
+        peers, call = self._peers, "broadcast"
+        encoded = peers.together(call, lambda: _encode(obj) if self.rank == 0 else None)
+        if encoded is not None:
+            contents, tensors = encoded
+            peers.gather(call, [contents, [(n, t.dtype, t.shape) for n, t in tensors.items()]])
+            with peers.in_step():
+                for tensor in tensors.values() if peers.others else ():
+                    array = np.array(tensor.make(), tensor.dtype, order="C")
+                    peers.exchange([(peer, array) for peer in peers.others if array.size], [])
+            return obj
+        contents, layouts = peers.gather(call, None)[0]
+        arrays = {name: np.empty(shape, dtype) for name, dtype, shape in layouts}
+        peers.exchange([], [(0, array) for array in arrays.values() if array.size])
+        return records.decode(_Received(contents, arrays))
+
+
+def init(timeout: float = DEFAULT_TIMEOUT) -> Group:
+    """Joins the processes that torchrun started. Without torchrun, the group is this one alone.
+
+    A rank that is missing, dead or idle for `timeout` seconds, while another waits, makes all of
+    them raise. Later calls return the first one's group.
+    """
+    global _group
+    if not (isinstance(timeout, numbers.Real) and 0 < timeout < math.inf):
+        raise InputError(f"timeout is {timeout!r}; use a positive number of seconds")
+    if _group is None:
+        _group = Group(_join(min(float(timeout), 1e8)))
+    return _group
+
+
+def _join(timeout: float) -> Peers:
+    if os.environ.get("WORLD_SIZE", "1") == "1":
+        return Peers()
+    try:
+        rank, size, port = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "MASTER_PORT"))
+        master = os.environ["MASTER_ADDR"], port
+        if rank not in range(size) or port not in range(1, 1 << 16):
+            raise ValueError
+    except (KeyError, ValueError):
+        raise RankError(
+            "RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT do not describe a rank; start the "
+            "program with torchrun, or unset WORLD_SIZE"
+        ) from None
+    if not find_spec("torch"):
+        raise RankError('ranks talk through PyTorch; run pip install ".[models]" in the checkout')
+    from fheaccel.core.ranks.gloo import Gloo  # Only here, since it needs PyTorch.
+
+    return Peers(rank, size, Gloo(rank, size, master, timeout))
+
+
+def _encode(obj: Any) -> records.Encoded:
+    if records.holds_secret(obj):
+        raise InputError("ranks talk in the clear, so a secret key is not sent; keep it on rank 0")
+    return records.encode(obj, "broadcast")
+
+
+class _Received:
+    def __init__(self, contents: Any, arrays: dict[str, Array]) -> None:
+        self.contents, self._arrays = contents, arrays
+
+    def tensor(self, name: str, rows: list[int] | None = None) -> Array:
+        return self._arrays[name] if rows is None else self._arrays[name][rows]
+
+    def damaged(self, cause: str) -> FheError:
+        return RankError(f"rank 0's object is unusable: {cause}; install one release on every host")

@@ -1,0 +1,115 @@
+"""The server, who holds the program."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from fheaccel.api.client import EncryptedBatch
+from fheaccel.api.engine import Engine
+from fheaccel.api.group import Group
+from fheaccel.api.keyset import EvaluationKeys, require_same_secret
+from fheaccel.api.program import Program
+from fheaccel.api.startup import MAKE_ONCE, Startup, everywhere, require_on_rank_0, resolve_group
+from fheaccel.api.values import Progress, no_progress
+from fheaccel.compiler.executor import Ports, execute
+from fheaccel.core import teams
+from fheaccel.core.dataflows import AUTO
+from fheaccel.core.digest import digest
+from fheaccel.core.errors import MismatchError
+from fheaccel.core.ranks.seating import take_seat
+from fheaccel.schemes.ckks.evaluator import Value
+from fheaccel.schemes.ckks.plaintexts import Plaintexts
+
+
+class Server(Engine):
+    """Runs a program on encrypted inputs. It holds no secret; the options are as for Context.
+
+    In a group, all but rank 0 may pass None for the program, the keys and the inputs.
+    """
+
+    def __init__(
+        self,
+        program: Program | None,
+        keys: EvaluationKeys | None,
+        device: str = "auto",
+        threads: int | None = None,
+        *,
+        group: Group | None = None,
+        keyswitch: str = AUTO,
+    ) -> None:
+        self._group = group = resolve_group(group)
+        peers, call = group._peers, "Server"
+        peers.together(call, lambda: require_on_rank_0(group, program, Program, "program"))
+        startup = Startup(call, keys, group, keyswitch)
+        identity = program and [program._program_id, program._batch]
+        peers.agree(call, {"programs": identity}, MAKE_ONCE)
+        self._program: Program = everywhere(group, call, program)
+        program, policy = self._program, startup.policy
+        if startup.label.params != program.params:
+            raise MismatchError(
+                "the keys and the program have different parameters; make them with "
+                "Client(program.spec).evaluation_keys()"
+            )
+        startup.require_ranks("compile the program, and make its keys,")
+
+        # Samples share nothing, so as many run side by side as the memory allows: each takes a
+        # whole set of keys.
+        least = program._peak_bytes(policy, 1, peers.rank)
+        seat = take_seat(peers, device, threads, least, "the program")
+        for groups in reversed(program._group_counts(peers.size)):
+            member = peers.rank % (peers.size // groups)
+            spare = seat.room - program._peak_bytes(policy, groups, member)
+            if all(peers.gather(call, spare >= 0)):
+                break
+        ledger = program._needs(policy, groups).ledger
+        shares = [ledger.keys_of(member) for member in range(peers.size // groups)] * groups
+        super().__init__(ev := startup.evaluator(seat, shares), peers, startup.label)
+        self._teams = [teams.part(ev.team, index, groups) for index in range(groups)]
+
+        # Encoding the weights anew each time is a few percent of a CPU's time but most of a GPU's.
+        weight_bytes = ledger.plaintext_bytes(member, recurring=False)
+        budget = ledger.plaintext_bytes(member, recurring=True) + weight_bytes
+        ev.plaintexts = Plaintexts(ev.ring, budget, seat.device != "cpu" and weight_bytes <= spare)
+        peers.together(call, ev.switcher.load_keys)
+
+    def __call__(
+        self, inputs: EncryptedBatch | None, *, progress: Progress | None = None
+    ) -> EncryptedBatch:
+        """The results, on every rank."""
+        inputs, report = self._agreed(inputs), progress or no_progress
+        samples, width = inputs._samples, len(self._teams)
+        rounds = [samples[first : first + width] for first in range(0, len(samples), width)]
+        steps, elapsed = self._program._placement.steps, self._program._needs().elapsed
+        results: list[Ports] = []
+
+        def observe(index: int, values: Mapping[int, Value]) -> None:
+            done = len(results) // width + elapsed[index] / max(elapsed[-1], 1)
+            report(done / len(rounds), steps[index].node.name)
+
+        with self._peers.in_step():
+            for side_by_side in rounds:
+                held = []
+                for sample, team in zip(side_by_side, self._teams, strict=False):
+                    ev, own = self._evaluator.on(team), self._peers.rank in team
+                    operands = [[self._scatter(x, team) for x in port] for port in sample]
+                    watch = observe if own else lambda *_: None
+                    held.append((execute(ev, self._program._placement, operands, watch), team))
+                whole = iter(self._gather([(x, t) for ports, t in held for p in ports for x in p]))
+                results += [[[next(whole) for _ in port] for port in ports] for ports, _ in held]
+        report(1.0, "done")
+        return replace(inputs, _samples=tuple(results), _is_result=True)
+
+    def _agreed(self, own: EncryptedBatch | None) -> EncryptedBatch:
+        def check() -> None:
+            require_on_rank_0(self._group, own, EncryptedBatch, "a server's input (client.encrypt)")
+            if own is not None:
+                own._require(self._program._program_id, is_result=False)
+                require_same_secret(own, self._label, "the inputs and the server's keys")
+
+        call = "a Server"
+        self._peers.together(call, check)
+        if self._peers.others:
+            self._peers.agree(call, {"inputs": own and digest(own)}, MAKE_ONCE)
+        inputs: EncryptedBatch = everywhere(self._group, call, own)
+        return inputs

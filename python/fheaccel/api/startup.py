@@ -1,0 +1,83 @@
+"""Starts an engine: the ranks agree on their keys, take devices, and each gets its share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from fheaccel.api.group import Group
+from fheaccel.api.keyset import EvaluationKeys
+from fheaccel.api.values import require_type
+from fheaccel.core import dataflows, devices, keys
+from fheaccel.core.dataflows import Policy
+from fheaccel.core.errors import MismatchError
+from fheaccel.core.ranks import scatter, seating
+from fheaccel.core.ranks.peers import Peers
+from fheaccel.schemes.ckks.encrypted import EncryptedEvaluator
+from fheaccel.schemes.ckks.switching import Switcher
+
+MAKE_ONCE = "make them once, then load one file on every rank or pass None on all but rank 0"
+
+
+def resolve_group(group: Group | None) -> Group:
+    if group is None:
+        return Group(Peers())
+    require_type(group, Group, "group")
+    return group
+
+
+def require_on_rank_0(group: Group, value: Any, kind: type, what: str) -> None:
+    if value is not None or group.rank == 0:
+        require_type(value, kind, what)
+
+
+def everywhere(group: Group, call: str, own: Any) -> Any:
+    """`own`, or on the ranks that have none, rank 0's."""
+    if not any(group._peers.gather(call, own is None)):
+        return own
+    received = group.broadcast(own)
+    return received if own is None else own
+
+
+class Startup:
+    def __init__(self, call: str, own: EvaluationKeys | None, group: Group, keyswitch: str) -> None:
+        self._call, self._keys, self.peers = call, own, group._peers
+
+        def check() -> None:
+            require_on_rank_0(group, own, EvaluationKeys, "keys")
+            dataflows.check_keyswitch(keyswitch)
+
+        self.peers.together(call, check)
+        self.peers.agree(call, {"dataflows": keyswitch}, "give them all the same keyswitch")
+        facts = {"parameters": own and own.params._fingerprint, "keys": own and own._fingerprint}
+        self.peers.agree(call, facts, MAKE_ONCE)
+        self.label: EvaluationKeys = everywhere(group, call, own and own._label())
+        self.policy = Policy(group.size, keyswitch)
+
+    def require_ranks(self, remake: str) -> None:
+        made_for, policy = self.label._ranks, self.policy
+        if policy.may_aggregate and made_for != policy.ranks:
+            raise MismatchError(
+                f"the keys were made for {made_for} rank{'s' * (made_for > 1)}, and "
+                f"keyswitch={policy.keyswitch!r} needs them for this group's {policy.ranks}; "
+                f"{remake} with ranks={policy.ranks}, or choose keyswitch='input-broadcast'"
+            )
+
+    def evaluator(self, seat: seating.Seat, shares: Sequence[keys.KeyPlan]) -> EncryptedEvaluator:
+        """`shares` has each rank's keys."""
+        peers, own, params = self.peers, self._keys, self.label.params
+        plan = keys.merged(item for share in shares for item in share.items())
+        peers.together(self._call, lambda: own._require(plan) if own else None)
+        ring = peers.together(
+            self._call, lambda: devices.make_ring(params._chain, seat.device, seat.threads)
+        )
+        lacking = [r for r, none in enumerate(peers.gather(self._call, own is None)) if none]
+        with peers.in_step():
+            if own is None:
+                host = devices.host_ring(params._chain)
+                held = scatter.receive(peers, host, [*plan], shares[peers.rank])
+            else:
+                receivers = lacking if peers.rank == 0 else []
+                held = scatter.share_out(peers, own._supply(plan), shares, receivers)
+            switcher = Switcher(ring, held, seating.link(peers, ring))
+        return EncryptedEvaluator(params, switcher, self.policy)

@@ -1,0 +1,83 @@
+"""Runs a program encrypted, playing both parties. Rank 0 is the client."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from fheaccel import Client, Program, Server
+from fheaccel.api.group import Group
+from fheaccel.cli import common
+from fheaccel.cli.common import progress_bar
+from fheaccel.core import dataflows, devices
+from fheaccel.core.arrays import Array
+from fheaccel.core.devices import format_bytes
+from fheaccel.core.ranks.seating import take_seat
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    results: Array
+    figures: dict[str, Any]  # As --json reports them.
+
+    def __str__(self) -> str:
+        figures, ranks = self.figures, self.figures["ranks"]
+        place = figures["device"] if ranks == 1 else f"{ranks} ranks ({figures['device']})"
+        sent = sum(kind["bytes"] for kind in figures["traffic"].values())
+        return (
+            f"{figures['seconds']:.1f} s on {place}, after {figures['key_seconds']:.1f} s for "
+            f"keys; peak memory {format_bytes(figures['peak_bytes'])}"
+            + (f" in all; {format_bytes(sent)} between ranks" if ranks > 1 else "")
+        )
+
+
+class Job:
+    def __init__(self, group: Group, device: str, threads: int | None, keyswitch: str) -> None:
+        """Refuses bad options before any long work."""
+        self.group, self._options = group, (device, threads)
+        self._keyswitch = keyswitch
+        group._peers.together("run", lambda: dataflows.check_keyswitch(keyswitch))
+        if devices.parse_device(device)[0] == "auto":
+            devices.check_threads(threads)
+        else:
+            take_seat(group._peers, device, threads, 0, "the program")
+
+    def on_rank_0(self, step: Callable[[], _T]) -> _T | None:
+        return self.group._peers.together("run", step if self.group.rank == 0 else lambda: None)
+
+    def run(self, program: Program, inputs: Array) -> Outcome:
+        """On rank 0, while the others `assist`."""
+        start = time.perf_counter()
+        client = Client(program.spec)
+        with progress_bar("keys") as progress:
+            server = self._server(program, client._keys_on_demand(progress))
+        key_seconds = time.perf_counter() - start
+
+        encrypted = client.encrypt(inputs)
+        start = time.perf_counter()
+        with progress_bar("layers") as progress:
+            answer = server(encrypted, progress=progress)
+        times = {"seconds": time.perf_counter() - start, "key_seconds": key_seconds}
+        figures = times | self._figures(server)
+        return Outcome(client.decrypt(answer), figures)
+
+    def assist(self) -> None:
+        server = self._server(None, None)
+        server(None)
+        self._figures(server)
+
+    def _server(self, program: Program | None, keys: Any) -> Server:
+        return Server(program, keys, *self._options, group=self.group, keyswitch=self._keyswitch)
+
+    def _figures(self, server: Server) -> dict[str, Any]:
+        own = [server.device, common.peak_memory()]
+        used, peaks = zip(*self.group._peers.gather("run", own), strict=True)
+        return {
+            "peak_bytes": sum(peaks),
+            "device": ", ".join(dict.fromkeys(used)),
+            "ranks": self.group.size,
+            "keyswitch": self._keyswitch,
+            "traffic": server._traffic(),
+        }

@@ -1,0 +1,1 @@
+"""The processes that torchrun started: how they find each other, talk, and notice a failure."""

@@ -1,0 +1,100 @@
+"""What the ranks tell each other besides limbs: facts to agree on, errors, keys and objects."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from fheaccel.core import errors
+from fheaccel.core.arrays import Array
+from fheaccel.core.errors import FheError, MismatchError, RangeError, RankError
+from fheaccel.core.ranks.watchdog import name_ranks
+
+if TYPE_CHECKING:
+    from fheaccel.core.ranks.gloo import Gloo, Messages
+
+_T = TypeVar("_T")
+
+
+class Peers:
+    """Every rank calls each method, in the same order. A rank alone needs no transport."""
+
+    def __init__(self, rank: int = 0, size: int = 1, gloo: Gloo | None = None) -> None:
+        self.rank, self.size, self.gloo = rank, size, gloo
+        self.others = [peer for peer in range(size) if peer != rank]
+
+    def exchange(self, sends: Messages, receives: Messages) -> None:
+        if self.gloo:
+            self.gloo.start(sends, receives, "control")()
+
+    def gather(self, call: str, fact: Any) -> list[Any]:
+        """Each rank's JSON. `call` names what the user is doing, which must be the same on all."""
+        texts: dict[int, Array] = {
+            self.rank: np.array(bytearray(json.dumps([call, fact]).encode()))
+        }
+        sizes = np.full((self.size, 1), len(texts[self.rank]))
+        self._all_gather(list(sizes))
+        texts |= {peer: np.empty(sizes[peer, 0], np.uint8) for peer in self.others}
+        self._all_gather(ordered := [texts[rank] for rank in range(self.size)])
+        calls, facts = zip(*(json.loads(text.tobytes()) for text in ordered), strict=True)
+        if strays := _unlike_first(calls):
+            raise MismatchError(
+                f"rank 0 called {calls[0]} and rank {strays[0]} called {calls[strays[0]]}; make "
+                "the same calls on every rank"
+            )
+        return list(facts)
+
+    def agree(self, call: str, facts: Mapping[str, Any], cure: str) -> None:
+        """Refuses ranks that differ in any of the facts. None stands for one that is not known."""
+        everyone = self.gather(call, facts)
+        for name in facts:
+            first = everyone[0][name]
+            if strays := _unlike_first([first if f[name] is None else f[name] for f in everyone]):
+                raise MismatchError(
+                    f"rank 0 and {name_ranks(strays)} have different {name}; {cure}"
+                )
+
+    def together(self, call: str, step: Callable[[], _T]) -> _T:
+        """Runs a step that does not communicate. If it fails on one rank, all raise its error."""
+        try:
+            result = step()
+        except FheError as error:
+            self.gather(call, [type(error).__name__, str(error)])
+            raise
+        for rank, failure in enumerate(self.gather(call, None)):
+            if failure:
+                raise getattr(errors, failure[0], FheError)(f"on rank {rank}: {failure[1]}")
+        return result
+
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """Around work that communicates. A rank that drops out of it stops the whole group."""
+        if self.gloo is None:
+            yield
+            return
+        watchdog = self.gloo.watchdog
+        watchdog.check()
+        try:
+            yield
+        except (RankError, RangeError):  # All the ranks raise these.
+            raise
+        except BaseException as error:
+            watchdog.check()
+            watchdog.fail(f"rank {self.rank} failed: {str(error) or type(error).__name__}")
+            raise
+        # An aborted GPU runs on, with whatever was in its buffers.
+        watchdog.check()
+
+    def _all_gather(self, arrays: Sequence[Array]) -> None:
+        self.exchange(
+            [(peer, arrays[self.rank]) for peer in self.others],
+            [(peer, arrays[peer]) for peer in self.others],
+        )
+
+
+def _unlike_first(values: Sequence[Any]) -> list[int]:
+    return [rank for rank, value in enumerate(values) if value != values[0]]

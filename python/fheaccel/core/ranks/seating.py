@@ -1,0 +1,118 @@
+"""Gives each rank a device, and links them."""
+
+from __future__ import annotations
+
+import logging
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fheaccel import _native as native
+from fheaccel.core import devices, nccl
+from fheaccel.core.devices import format_bytes
+from fheaccel.core.errors import DeviceError
+from fheaccel.core.ranks.peers import Peers
+
+_CALL = "the choice of devices"
+
+
+@dataclass(frozen=True)
+class Seat:
+    device: str
+    threads: int
+    room: int  # The bytes that this rank can count on, beside those that share its memory.
+
+
+def take_seat(peers: Peers, device: str, threads: int | None, needed: int, what: str) -> Seat:
+    """All the ranks take GPUs, or all the CPU."""
+    if peers.size == 1:
+        chosen = devices.choose_device(device, needed, what)
+        return Seat(chosen, devices.check_threads(threads), devices.memory_of(chosen))
+    (kind, index), count = peers.together(
+        _CALL, lambda: (devices.parse_device(device), devices.check_threads(threads))
+    )
+    peers.agree(_CALL, {"kinds of device": kind}, "give them all the same")
+    hosts, needs = zip(*peers.gather(_CALL, [_host(), needed]), strict=True)
+    neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[peers.rank]]
+    if threads is None:
+        count = max(count // len(neighbours), 1)
+
+    if kind != "cpu":
+        offers = peers.gather(_CALL, _gpu_offer(index, neighbours.index(peers.rank)))
+        problem = _gpu_problem(offers, needs, what)
+        if problem is None:
+            own = offers[peers.rank]
+            sharers = sum(offer["uuid"] == own["uuid"] for offer in offers)
+            if len({offer["uuid"] for offer in offers}) < peers.size:
+                nccl.allow_sharing()
+            return Seat(own["device"], count, own["free"] // sharers)
+        if kind == "cuda":
+            raise DeviceError(f"{problem}, or choose the device 'cpu'")
+        if peers.rank == 0 and any(offer["present"] for offer in offers):
+            logging.getLogger("fheaccel").warning("Running on the CPU: %s.", problem)
+
+    total, shared = sum(needs[rank] for rank in neighbours), f"{what} on {len(neighbours)} ranks"
+    peers.together(_CALL, lambda: devices.require_memory("cpu", total, shared))
+    return Seat("cpu", count, devices.host_memory() // len(neighbours))
+
+
+def link(peers: Peers, ring: native.Ring) -> native.Communicator | None:
+    if peers.gloo is None:
+        return None
+    if ring.device == "cpu":
+        return native.HostCommunicator(peers.rank, peers.size, peers.gloo.start)
+    unique_id = peers.gather(_CALL, native.nccl_unique_id().hex() if peers.rank == 0 else None)[0]
+    communicator = native.NcclCommunicator(ring, peers.rank, peers.size)
+    peers.gloo.watchdog.watch(communicator)
+    communicator.connect(bytes.fromhex(unique_id))
+    return communicator
+
+
+def _host() -> str:
+    """Equal for ranks that share memory and cores, even from different containers."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text()
+    return socket.gethostname()
+
+
+def _gpu_offer(index: int | None, position: int) -> dict[str, Any]:
+    gpus = native.cuda_status().devices
+    usable = [i for i, gpu in enumerate(gpus) if not gpu.problem] or [0]
+    index = usable[position % len(usable)] if index is None else index
+    try:
+        if problem := devices.cuda_problem(index):
+            raise DeviceError(f"cannot use cuda:{index}: {problem}; give every rank a GPU")
+        nccl.version()
+        device = f"cuda:{index}"
+        return {
+            "present": True,
+            "device": device,
+            "uuid": gpus[index].uuid,
+            "free": devices.memory_of(device),
+            "can_share": nccl.can_share_gpu(),
+        }
+    except DeviceError as error:
+        return {"present": bool(gpus), "problem": str(error)}
+
+
+def _gpu_problem(offers: Sequence[dict[str, Any]], needs: Sequence[int], what: str) -> str | None:
+    for rank, offer in enumerate(offers):
+        if "problem" in offer:
+            return f"on rank {rank}: {offer['problem']}"
+    count = len({offer["uuid"] for offer in offers})
+    if count < len(offers) and not all(offer["can_share"] for offer in offers):
+        return (
+            f"{len(offers)} ranks have {count} GPU{'s' * (count > 1)} between them, and this NCCL "
+            "cannot share one; start one rank for each GPU, or upgrade NCCL"
+        )
+    for rank, offer in enumerate(offers):
+        total = sum(n for n, o in zip(needs, offers, strict=True) if o["uuid"] == offer["uuid"])
+        if total > offer["free"]:
+            return (
+                f"{what} would take {format_bytes(total)} of rank {rank}'s {offer['device']}, "
+                f"which has {format_bytes(offer['free'])}; use more GPUs"
+            )
+    return None

@@ -1,0 +1,80 @@
+"""One rank's keys, and its calls to the runtime's dataflows and collectives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+from fheaccel import _native as native
+from fheaccel._native import Poly, Term
+from fheaccel.core import dataflows, keys
+from fheaccel.core.chain import Basis
+from fheaccel.core.dataflows import Flow
+from fheaccel.core.teams import Team
+
+Sums: TypeAlias = Sequence[Sequence[Term]]
+# An operand, the key to switch it with, and the result that it goes to.
+Use: TypeAlias = tuple[Poly, str, int]
+
+_DATAFLOWS = {
+    dataflows.BROADCAST: native.broadcast,
+    dataflows.INPUT_BROADCAST: native.input_broadcast,
+    dataflows.OUTPUT_AGGREGATION: native.output_aggregation,
+    dataflows.RING: native.ring,
+}
+
+
+class Switcher:
+    def __init__(
+        self,
+        ring: native.Ring,
+        switch_keys: Mapping[str, keys.SwitchKey],
+        link: native.Communicator | None = None,
+    ) -> None:
+        self.ring, self.link = ring, link
+        self.rank = link.rank if link else 0
+        self._stored = dict(switch_keys)
+        self._expanded: dict[str, dict[int, tuple[Poly, Poly]]] = {}
+
+    @property
+    def key_bytes(self) -> int:
+        """Of those that have been loaded."""
+        halves = (half for key in self._expanded.values() for pair in key.values() for half in pair)
+        return sum(4 * len(half.basis) * half.size for half in halves)
+
+    def load_keys(self) -> None:
+        for name in list(self._stored):
+            self._key(name)
+
+    def switch(
+        self, flow: Flow, uses: Sequence[Use], addends: Callable[[], Sums], target: Basis | None
+    ) -> list[Poly]:
+        """The halves of each result in turn; see KeySwitch in the runtime."""
+        digits = flow.digits(self.rank)
+        by_operand: dict[Poly, list[native.KeyUse]] = {}
+        for operand, purpose, result in uses:
+            key = self._key(flow.key_name(purpose))
+            use = native.KeyUse([key[digit] for digit in digits], keys.galois_of(purpose), result)
+            by_operand.setdefault(operand, []).append(use)
+        job = native.KeySwitch(
+            [*by_operand],
+            [*by_operand.values()],
+            [*digits.values()],
+            flow.split.basis,
+            flow.split.special,
+            addends,
+            target,
+        )
+        return _DATAFLOWS[flow.dataflow](self._team(flow.team), job)
+
+    def spread(self, team: Team, dataflow: str, shared: Basis = ()) -> native.Spread:
+        return native.Spread(self._team(team), dataflow == dataflows.RING, shared)
+
+    def _team(self, team: Team) -> native.Team:
+        return native.Team(self.link, team) if self.link else native.Team()
+
+    def _key(self, name: str) -> dict[int, tuple[Poly, Poly]]:
+        if (stored := self._stored.get(name)) is not None:
+            self._expanded[name] = stored.expand(self.ring)
+            self._stored.pop(name, None)  # On a GPU, that frees the host's copy.
+        return self._expanded[name]
