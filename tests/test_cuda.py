@@ -164,8 +164,6 @@ def test_a_device_that_is_not_there_is_named():
 
 
 def test_without_a_gpu_the_cpu_is_used_and_the_reason_given(monkeypatch):
-    if "VGPU_SEED" in os.environ:
-        pytest.skip("the virtual GPU cannot be hidden")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     script = """if True:
         import fheaccel as fa

@@ -64,6 +64,38 @@ ORDER_FAULTS = {
     "capture_default_stream": ("cudaErrorStreamCaptureImplicit", "the default stream"),
     "capture_isolation": ("cudaErrorStreamCaptureIsolation", "uncaptured work"),
 }
+DEVICE_FAULTS = {
+    "foreign_memory": (ILLEGAL, "not in this device's memory"),
+    "foreign_copy": (INVALID, "another device's memory"),
+    "foreign_stream": ("cudaErrorInvalidResourceHandle", "not a stream of this device"),
+    "foreign_event": ("cudaErrorInvalidResourceHandle", "different devices"),
+    "wait_across_devices": ("wrong", ""),
+    "own_capacity": ("wrong", ""),
+    "absent_device": ("cudaErrorInvalidDevice", "no such device"),
+    "busy_device": ("cudaErrorDevicesUnavailable", "opening GPU 2"),
+}
+ARGUMENT, USAGE = "invalid argument", "invalid usage"
+NCCL_FAULTS = {
+    "send_too_early": ("wrong", ""),
+    "read_too_early": ("wrong", ""),
+    "watched_read_too_early": ("wrong", ""),
+    "event_before_launch": ("wrong", ""),
+    "call_in_progress": (ARGUMENT, "still in progress"),
+    "send_buffer_reuse": (FAILURE, "a send's buffer was written"),
+    "count_mismatch": (USAGE, "rank 0 sends 2 of type 2, and rank 1 receives 1 of type 2"),
+    "type_mismatch": (USAGE, "rank 0 sends 1 of type 3, and rank 1 receives 1 of type 2"),
+    "size_mismatch": (USAGE, "rank 0 counts 3 ranks, and rank 1 counts 2"),
+    "host_buffer": (ARGUMENT, "not in this device's memory"),
+    "foreign_buffer": (ARGUMENT, "not in this device's memory"),
+    "buffer_overrun": (ARGUMENT, "8 bytes are out of bounds"),
+    "foreign_nccl_stream": (ARGUMENT, "not a stream of this device"),
+    "shared_gpu": (USAGE, "NCCL_MULTI_RANK_GPU_ENABLE"),
+    "use_after_abort": (ARGUMENT, "after its abort"),
+    "crossed_sends": ("wrong", ""),
+    "first_send_blocks": ("wrong", ""),
+    "peer_dies": ("remote error", "rank 0 needs rank 1, which has gone"),
+    "abort_without_finalize": ("remote error", "rank 0 needs rank 1, which has gone"),
+}
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +119,19 @@ def run(*arguments):
     return subprocess.run([HERE / "run", *arguments], capture_output=True, text=True, timeout=600)
 
 
+@pytest.fixture(scope="module")
+def nccl_faults(build):
+    stand_in = run("printenv", "FHEACCEL_NCCL").stdout.strip()
+    return build("nccl_faults", "--compress-mode=none", f"-Xlinker={stand_in}")
+
+
+def assert_caught(command, outcome, message):
+    correct, faulty = run(*command), run(*command, "planted")
+    assert (correct.stdout, correct.stderr) == ("right\n", "")
+    assert faulty.stdout.strip() == outcome
+    assert message in faulty.stderr
+
+
 def patched(program, folder, old, new):
     """A copy of `program` with its PTX edited, to hold what nvcc would refuse."""
     assert len(old) == len(new) and old in program.read_bytes()
@@ -98,11 +143,30 @@ def patched(program, folder, old, new):
 @pytest.mark.parametrize("scenario", [*MEMORY_FAULTS, *ORDER_FAULTS])
 def test_planted_fault_is_caught_and_the_correct_program_is_not(build, scenario):
     program = build("memory_faults" if scenario in MEMORY_FAULTS else "order_faults")
-    outcome, message = (MEMORY_FAULTS | ORDER_FAULTS)[scenario]
-    correct, faulty = run(program, scenario), run(program, scenario, "planted")
-    assert (correct.stdout, correct.stderr) == ("right\n", "")
-    assert faulty.stdout.strip() == outcome
-    assert message in faulty.stderr
+    assert_caught([program, scenario], *(MEMORY_FAULTS | ORDER_FAULTS)[scenario])
+
+
+@pytest.mark.parametrize("scenario", DEVICE_FAULTS)
+def test_planted_fault_between_devices_is_caught(build, scenario):
+    command = ["--gpus=3", "--busy=2", build("device_faults"), scenario]
+    assert_caught(command, *DEVICE_FAULTS[scenario])
+
+
+@pytest.mark.parametrize("scenario", NCCL_FAULTS)
+def test_planted_fault_between_ranks_is_caught(nccl_faults, scenario):
+    assert_caught(["--gpus=2", nccl_faults, scenario], *NCCL_FAULTS[scenario])
+
+
+@pytest.mark.parametrize(
+    "scenario", ["host_blocks", "peer_exits", "watchdog_sees_the_end", "watchdog_never_blocks"]
+)
+def test_lateness_does_not_stall_a_correct_program(nccl_faults, scenario):
+    result = run("--gpus=2", nccl_faults, scenario)
+    assert (result.stdout, result.stderr) == ("right\n", "")
+
+
+def test_an_old_nccl_never_shares_a_gpu(nccl_faults):
+    assert run("--nccl=2.29.7", nccl_faults, "shared_gpu").stdout.strip() == USAGE
 
 
 def test_host_cannot_read_device_memory(build):

@@ -1,5 +1,6 @@
 """Compile one kernel of a PTX file to a shared library. The runtime calls this on a cache miss."""
 
+import fcntl
 import hashlib
 import os
 import subprocess
@@ -13,7 +14,7 @@ FLAGS = ["-std=c++17", "-O1", "-fPIC", "-shared", "-nostdlib", "-w", "-fno-excep
 FLAGS += ["-fno-strict-aliasing", "-fwrapv", "-ffp-contract=off", "-fno-stack-protector"]
 
 
-def main(ptx: str, name: str, mode: str, output: str) -> None:
+def translate(ptx: str, name: str, mode: str, output: str) -> None:
     try:
         source = emit_kernel(parse_kernel(Path(ptx).read_text(), name), mode == "count")
     except UnsupportedError as error:
@@ -28,6 +29,14 @@ def main(ptx: str, name: str, mode: str, output: str) -> None:
         partial.rename(library)
     partial.symlink_to(library.name)
     partial.rename(output)
+
+
+def main(ptx: str, name: str, mode: str, output: str) -> None:
+    # Ranks meet a new kernel all at once: one compiles it, and the others wait.
+    with open(f"{output}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not os.path.exists(output):
+            translate(ptx, name, mode, output)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ class Allocator {
   void release(u64 address);
   bool is_allocation(u64 address) const { return sizes_.count(address); }
   bool owns(u64 address) const { return address - heap_.base < Heap::kSpan; }
-  u8* bytes(u64 address, u64 size) const;  // fails unless one allocation holds them all
+  VGPU_EXPORT u8* bytes(u64 address, u64 size) const;  // fails unless one allocation holds them all
   std::string describe(u64 address) const;
 
   const Heap& heap() const { return heap_; }

@@ -2,7 +2,7 @@
 #include <dlfcn.h>
 
 #include <cstring>
-#include <mutex>
+#include <sstream>
 
 #include "runtime/device.h"
 
@@ -10,35 +10,85 @@ namespace vgpu {
 namespace {
 
 thread_local int current_device = 0;
+thread_local Device* context = nullptr;  // null until the thread has used a device
 thread_local cudaError_t last_error = cudaSuccess;
 
-void require_device(int index) {
-  require(index >= 0 && index < kDeviceCount, cudaErrorInvalidDevice, "no such device");
+u64 number_setting(const char* name) { return std::strtoull(setting(name).c_str(), nullptr, 10); }
+
+// As in CUDA, the list is read once, and ends at its first invalid entry.
+const std::vector<int>& visible_gpus() {
+  static const auto& gpus = *[] {
+    const int count = number_setting("VGPU_GPUS");
+    auto* gpus = new std::vector<int>;
+    if (const char* chosen = std::getenv("CUDA_VISIBLE_DEVICES")) {
+      std::istringstream list(chosen);
+      for (int gpu; list >> gpu && gpu >= 0 && gpu < count; list.ignore()) gpus->push_back(gpu);
+    } else {
+      for (int gpu = 0; gpu < count; ++gpu) gpus->push_back(gpu);
+    }
+    return gpus;
+  }();
+  return gpus;
+}
+
+int gpu_at(int index) {
+  require(!visible_gpus().empty(), cudaErrorNoDevice, "no device is visible");
+  require(size_t(index) < visible_gpus().size(), cudaErrorInvalidDevice, "no such device");
+  return visible_gpus()[index];
+}
+
+// Never destroyed: programs free device memory from their own static destructors.
+std::map<int, Device>& open_devices() {
+  static auto& devices = *new std::map<int, Device>;
+  return devices;
+}
+
+void make_current(int index) {
+  const int gpu = gpu_at(index);
+  if (setting("VGPU_BUSY") == std::to_string(gpu)) {
+    throw Failure{cudaErrorDevicesUnavailable, format("opening GPU %d, which is busy", gpu)};
+  }
+  context = &open_devices().try_emplace(gpu, gpu).first->second;
+  current_device = index;
+}
+
+cudaError_t call_without_context(const std::function<void()>& body) {
+  const std::lock_guard lock(state_mutex());
+  try {
+    body();
+    return cudaSuccess;
+  } catch (const Failure& failure) {
+    if (!failure.message.empty()) std::fprintf(stderr, "vgpu: %s\n", failure.message.c_str());
+    if (failure.sticky) context->sticky = failure.status;
+    return last_error = failure.status;
+  }
+}
+
+int current_context(void** out) {
+  *out = context;
+  return 0;
 }
 
 }  // namespace
 
-Device::Device()
-    : memory(std::strtoull(setting("VGPU_MEMORY").c_str(), nullptr, 10)),
-      executor(memory, std::strtoull(setting("VGPU_SEED").c_str(), nullptr, 10),
-               setting("VGPU_LAUNCH_LOG")) {}
+Device::Device(int gpu)
+    : gpu(gpu),
+      memory(number_setting("VGPU_MEMORY")),
+      executor(memory, number_setting("VGPU_SEED"), setting("VGPU_LAUNCH_LOG")) {}
 
 cudaError_t call(const std::function<void(Device&)>& body) {
-  // Never destroyed: programs free device memory from their own static destructors.
-  static Device* devices[kDeviceCount];
-  static auto& mutex = *new std::recursive_mutex;
-  const std::lock_guard lock(mutex);
-  Device*& device = devices[current_device];
-  try {
-    if (!device) device = new Device;
-    if (device->sticky) return last_error = device->sticky;
-    body(*device);
-    return cudaSuccess;
-  } catch (const Failure& failure) {
-    std::fprintf(stderr, "vgpu: %s\n", failure.message.c_str());
-    if (failure.sticky) device->sticky = failure.status;
-    return last_error = failure.status;
+  return call_without_context([&] {
+    if (!context) make_current(current_device);
+    if (context->sticky) throw Failure{context->sticky, ""};
+    body(*context);
+  });
+}
+
+Device& owner(Device& current, const std::function<bool(const Device&)>& owns) {
+  for (auto& [gpu, device] : open_devices()) {
+    if (owns(device)) return device;
   }
+  return current;
 }
 
 }  // namespace vgpu
@@ -46,7 +96,7 @@ cudaError_t call(const std::function<void(Device&)>& body) {
 using namespace vgpu;
 
 VGPU_API cudaError_t cudaPeekAtLastError() {
-  call([](Device&) {});
+  if (context) call([](Device&) {});
   return last_error;
 }
 
@@ -61,8 +111,8 @@ VGPU_API cudaError_t cudaGetDeviceCount(int* count) {
   Dl_info caller;
   const bool for_torch =
       dladdr(__builtin_return_address(0), &caller) && std::strstr(caller.dli_fname, "/torch/lib/");
-  *count = for_torch ? 0 : kDeviceCount;
-  return for_torch ? cudaErrorNoDevice : cudaSuccess;
+  *count = for_torch ? 0 : visible_gpus().size();
+  return *count ? cudaSuccess : cudaErrorNoDevice;
 }
 
 VGPU_API cudaError_t cudaGetDevice(int* index) {
@@ -70,11 +120,17 @@ VGPU_API cudaError_t cudaGetDevice(int* index) {
   return cudaSuccess;
 }
 
+// Since CUDA 12 this opens the device.
 VGPU_API cudaError_t cudaSetDevice(int index) {
-  return call([&](Device&) {
-    require_device(index);
-    current_device = index;
-  });
+  return call_without_context([&] { make_current(index); });
+}
+
+VGPU_API cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** out, unsigned,
+                                                      unsigned long long,
+                                                      cudaDriverEntryPointQueryResult* result) {
+  *out = std::strcmp(name, "cuCtxGetCurrent") ? nullptr : reinterpret_cast<void*>(current_context);
+  if (result) *result = *out ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
+  return cudaSuccess;
 }
 
 VGPU_API cudaError_t cudaRuntimeGetVersion(int* version) {
@@ -85,12 +141,13 @@ VGPU_API cudaError_t cudaRuntimeGetVersion(int* version) {
 VGPU_API cudaError_t cudaDriverGetVersion(int* version) { return cudaRuntimeGetVersion(version); }
 
 VGPU_API cudaError_t cudaGetDeviceProperties(cudaDeviceProp* out, int index) {
-  return call([&](Device& device) {
-    require_device(index);
+  return call_without_context([&] {
     *out = {};
+    std::memcpy(out->uuid.bytes, "virtual gpu", 11);
+    out->uuid.bytes[15] = gpu_at(index);
     std::strcpy(out->name, "Virtual GPU");
     out->major = 8;
-    out->totalGlobalMem = device.memory.capacity();
+    out->totalGlobalMem = number_setting("VGPU_MEMORY");
     out->multiProcessorCount = limits::kMultiprocessors;
     out->warpSize = 32;
     out->maxThreadsPerBlock = limits::kBlockThreads;
@@ -117,8 +174,8 @@ VGPU_API cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute
       {cudaDevAttrMaxSharedMemoryPerBlock, limits::kSharedBytes},
       {cudaDevAttrMaxSharedMemoryPerBlockOptin, limits::kRaisedSharedBytes},
       {cudaDevAttrUnifiedAddressing, 1}};
-  return call([&](Device&) {
-    require_device(index);
+  return call_without_context([&] {
+    gpu_at(index);
     for (const auto& [known, answer] : kAttributes) {
       if (known == attribute) return void(*value = answer);
     }

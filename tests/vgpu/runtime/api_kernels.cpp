@@ -77,8 +77,10 @@ void submit_launch(Device& device, Kernel& kernel, dim3 grid, dim3 block, void**
   for (const Static* variable = code.statics; variable->name; ++variable) {
     launch.statics.push_back(address_of(device, kernel.module(), *variable));
   }
-  device.streams.submit(stream,
-                        [&device, launch = std::move(launch)] { device.executor.run(launch); });
+  device.streams.submit(stream, [&device, launch = std::move(launch)] {
+    const Unlocked unlocked;
+    device.executor.run(launch);
+  });
 }
 
 }  // namespace

@@ -17,6 +17,10 @@ bool is_pinned(const void* pointer) {
   return found != pinned_sizes().begin() && (--found, u64(pointer) - found->first < found->second);
 }
 
+Device& owner_of(Device& current, const void* pointer) {
+  return owner(current, [&](const Device& device) { return device.memory.owns(u64(pointer)); });
+}
+
 u8* reach(Device& device, const void* pointer, size_t size) {
   return device.memory.owns(u64(pointer)) ? device.memory.bytes(u64(pointer), size) : (u8*)pointer;
 }
@@ -24,6 +28,9 @@ u8* reach(Device& device, const void* pointer, size_t size) {
 void submit_copy(Device& device, void* to, const void* from, size_t size, cudaMemcpyKind kind,
                  cudaStream_t stream) {
   if (size == 0) return;
+  // Stricter than CUDA, which would quietly go through the host.
+  require(&owner_of(device, to) == &device && &owner_of(device, from) == &device,
+          cudaErrorInvalidValue, "the copy touches another device's memory");
   const bool to_device = device.memory.owns(u64(to)), from_device = device.memory.owns(u64(from));
   require(kind == cudaMemcpyDefault || kind == 2 * from_device + to_device, cudaErrorInvalidValue,
           "the copy's direction does not match its pointers");
@@ -56,8 +63,9 @@ VGPU_API cudaError_t cudaFree(void* pointer) {
   return call([&](Device& device) {
     device.streams.refuse_during_capture("cudaFree");
     if (!pointer) return;
-    device.streams.finish_all();
-    device.memory.release(u64(pointer));
+    Device& holder = owner_of(device, pointer);
+    holder.streams.finish_all();
+    holder.memory.release(u64(pointer));
   });
 }
 
@@ -99,7 +107,7 @@ VGPU_API cudaError_t cudaMemcpy(void* to, const void* from, size_t size, cudaMem
     submit_copy(device, to, from, size, kind, nullptr);
     // As in CUDA, a copy from device or pageable memory to the device may still be under way.
     if (!device.memory.owns(u64(to)) || is_pinned(from)) {
-      device.streams.finish(device.streams.pending(cudaStream_t{}));
+      finish(device.streams.pending(cudaStream_t{}));
     }
   });
 }

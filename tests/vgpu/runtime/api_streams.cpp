@@ -5,16 +5,29 @@ using namespace vgpu;
 
 namespace {
 
+// Unlike a launch, most calls take the streams and events of any device.
+Streams& streams_of(Device& current, cudaStream_t stream) {
+  return owner(current, [&](const Device& device) { return device.streams.owns(stream); }).streams;
+}
+Streams& streams_of(Device& current, cudaEvent_t) { return current.streams; }
+
 template <class Handle>
 cudaError_t wait_for(Handle handle) {
-  return call([&](Device& device) { device.streams.finish(device.streams.pending(handle)); });
+  return call([&](Device& device) { finish(streams_of(device, handle).pending(handle)); });
 }
+
+std::thread::id submitter(Streams& streams, cudaStream_t stream) {
+  return streams.find(stream).submitter;
+}
+std::thread::id submitter(Streams&, cudaEvent_t event) { return event->submitter; }
 
 template <class Handle>
 cudaError_t query(Handle handle) {
   bool ready = true;
-  const cudaError_t status =
-      call([&](Device& device) { ready = device.streams.poll(device.streams.pending(handle)); });
+  const cudaError_t status = call([&](Device& device) {
+    Streams& streams = streams_of(device, handle);
+    ready = poll(streams.pending(handle), submitter(streams, handle) == std::this_thread::get_id());
+  });
   return ready ? status : cudaErrorNotReady;
 }
 
@@ -37,18 +50,20 @@ VGPU_API cudaError_t cudaStreamCreate(cudaStream_t* out) {
 }
 
 VGPU_API cudaError_t cudaStreamDestroy(cudaStream_t stream) {
-  return call([&](Device& device) { device.streams.destroy(stream); });
+  return call([&](Device& device) { streams_of(device, stream).destroy(stream); });
 }
 
 VGPU_API cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return wait_for(stream); }
 VGPU_API cudaError_t cudaStreamQuery(cudaStream_t stream) { return query(stream); }
 
 VGPU_API cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
-  return call([&](Device& device) { device.streams.wait(stream, event); });
+  return call([&](Device& device) { streams_of(device, stream).wait(stream, event); });
 }
 
 VGPU_API cudaError_t cudaEventCreateWithFlags(cudaEvent_t* out, unsigned flags) {
-  return call([&](Device&) { *out = new CUevent_st{!(flags & cudaEventDisableTiming)}; });
+  return call([&](Device& device) {
+    *out = new CUevent_st{&device.streams, !(flags & cudaEventDisableTiming)};
+  });
 }
 
 VGPU_API cudaError_t cudaEventCreate(cudaEvent_t* out) { return cudaEventCreateWithFlags(out, 0); }
@@ -58,7 +73,7 @@ VGPU_API cudaError_t cudaEventDestroy(cudaEvent_t event) {
 }
 
 VGPU_API cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-  return call([&](Device& device) { device.streams.record(event, stream); });
+  return call([&](Device& device) { streams_of(device, stream).record(event, stream); });
 }
 
 VGPU_API cudaError_t cudaEventSynchronize(cudaEvent_t event) { return wait_for(event); }

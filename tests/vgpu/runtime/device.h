@@ -10,24 +10,27 @@
 #include "runtime/streams.h"
 
 // Replaces libcudart's function of the same name. The others fall through to the real library.
-#define VGPU_API extern "C" __attribute__((visibility("default")))
+#define VGPU_API extern "C" VGPU_EXPORT
 
 namespace vgpu {
 
-constexpr int kDeviceCount = 1;
-
+// This process's context on a GPU.
 struct Device {
-  Device();
+  explicit Device(int gpu);
 
+  const int gpu;  // its number on the machine, whatever CUDA_VISIBLE_DEVICES says
+  cudaError_t sticky = cudaSuccess;
   Allocator memory;
   Executor executor;
-  Streams streams;
+  Streams streams{&sticky};
   std::map<std::pair<const Module*, std::string>, u64> statics;
   std::map<const Kernel*, u32> dynamic_shared_limits;  // where cudaFuncSetAttribute has set one
-  cudaError_t sticky = cudaSuccess;
 };
 
-// Runs `body` on the calling thread's device, one call at a time in the whole process.
-cudaError_t call(const std::function<void(Device&)>& body);
+// Runs `body` under state_mutex() on the calling thread's device, and opens that if need be.
+VGPU_EXPORT cudaError_t call(const std::function<void(Device&)>& body);
+
+// For the calls that take any device's stream or pointer: its owner, or else `current`.
+Device& owner(Device& current, const std::function<bool(const Device&)>& owns);
 
 }  // namespace vgpu

@@ -11,6 +11,8 @@
 #include <cstring>
 #include <vector>
 
+#include "runtime/tasks.h"
+
 namespace vgpu {
 namespace {
 
@@ -56,6 +58,7 @@ bool succeeds(std::vector<std::string> command) {
   if (posix_spawn(&child, arguments[0], nullptr, nullptr, arguments.data(), environment.data())) {
     return false;
   }
+  const Unlocked unlocked;
   int status = -1;
   while (waitpid(child, &status, 0) < 0 && errno == EINTR) continue;
   return status == 0;

@@ -1,31 +1,9 @@
 #include "runtime/streams.h"
 
-#include <algorithm>
 #include <chrono>
 
 namespace vgpu {
 namespace {
-
-// Visits `last` and all it waits for, each after its own predecessors. Where there is a choice
-// the newest goes first, which is the order that a missing wait does not survive.
-void visit_in_order(const TaskPtr& last, const std::function<void(Task&)>& visit) {
-  std::vector<TaskPtr> path = {last};
-  while (!path.empty()) {
-    const TaskPtr task = path.back();
-    if (!task || task->done) {
-      path.pop_back();
-    } else if (task->after.empty()) {
-      task->done = true;
-      visit(*task);
-    } else {
-      auto earlier = std::exchange(task->after, {});
-      const auto number = [](const TaskPtr& t) { return t ? t->number : 0; };
-      std::sort(earlier.begin(), earlier.end(),
-                [&](const auto& a, const auto& b) { return number(a) < number(b); });
-      path.insert(path.end(), earlier.begin(), earlier.end());
-    }
-  }
-}
 
 [[noreturn]] void invalidate(Capture& capture, cudaError_t status, const std::string& what) {
   capture.invalid = true;
@@ -46,13 +24,14 @@ cudaStream_t Streams::create(bool blocking) {
 
 void Streams::destroy(cudaStream_t handle) {
   require(streams_.erase(handle), cudaErrorInvalidResourceHandle, "not a stream of this device");
-  orphans_ = std::make_shared<Task>(Task{++submitted_, {}, {orphans_, handle->last}});
+  orphans_ = make_task(sticky_, {}, {orphans_, handle->last});
   if (handle->blocking) append(default_, {}, handle->last);
   delete handle;
 }
 
 TaskPtr Streams::append(CUstream_st& stream, Work work, TaskPtr other) {
-  auto task = std::make_shared<Task>(Task{++submitted_, std::move(work), {std::move(other)}});
+  auto task = make_task(sticky_, std::move(work), {std::move(other)});
+  stream.submitter = std::this_thread::get_id();
   if (stream.capture) {
     require(!stream.capture->invalid, cudaErrorStreamCaptureInvalidated, "the capture has failed");
     task->after.push_back(stream.last_captured);
@@ -73,10 +52,14 @@ TaskPtr Streams::append(CUstream_st& stream, Work work, TaskPtr other) {
   return stream.last = task;
 }
 
-void Streams::submit(cudaStream_t handle, Work work) { append(find(handle), std::move(work)); }
+TaskPtr Streams::submit(cudaStream_t handle, Work work, TaskPtr also_after) {
+  return append(find(handle), std::move(work), std::move(also_after));
+}
 
 void Streams::record(cudaEvent_t event, cudaStream_t handle) {
   CUstream_st& stream = find(handle);
+  require(event->device == this, cudaErrorInvalidResourceHandle,
+          "the event and the stream are of different devices");
   const auto time = std::make_shared<double>();
   event->task = append(stream, [time] {
     const auto now = std::chrono::steady_clock::now().time_since_epoch();
@@ -84,6 +67,7 @@ void Streams::record(cudaEvent_t event, cudaStream_t handle) {
   });
   event->capture = stream.capture;
   event->milliseconds = time;
+  event->submitter = stream.submitter;
 }
 
 void Streams::wait(cudaStream_t handle, cudaEvent_t event) {
@@ -116,27 +100,10 @@ TaskPtr Streams::pending(cudaEvent_t event) {
   return event->task;
 }
 
-void Streams::finish(const TaskPtr& task) {
-  visit_in_order(task, [](Task& next) {
-    try {
-      if (const Work work = std::exchange(next.work, {})) work();
-    } catch (Failure& failure) {
-      failure.sticky = true;
-      throw;
-    }
-  });
-}
-
 void Streams::finish_all() {
-  auto all = std::make_shared<Task>(Task{++submitted_, {}, {default_.last, orphans_}});
-  for (cudaStream_t stream : streams_) all->after.push_back(stream->last);
-  finish(all);
-}
-
-bool Streams::poll(const TaskPtr& task) {
-  if (task && !task->done && !std::exchange(task->polled, true)) return false;
-  finish(task);
-  return true;
+  std::vector<TaskPtr> all = {default_.last, orphans_};
+  for (cudaStream_t stream : streams_) all.push_back(stream->last);
+  finish(make_task(sticky_, {}, std::move(all)));
 }
 
 void Streams::begin_capture(cudaStream_t handle, cudaStreamCaptureMode mode) {
@@ -152,10 +119,7 @@ cudaGraph_t Streams::end_capture(cudaStream_t handle) {
   require(capture != nullptr, cudaErrorIllegalState, "the stream is not being captured");
   require(capture->origin == handle, cudaErrorStreamCaptureUnmatched,
           "the capture began in another stream");
-  auto graph = std::make_unique<CUgraph_st>();
-  visit_in_order(handle->last_captured, [&](Task& task) {
-    if (task.work) graph->steps.push_back(std::exchange(task.work, {}));
-  });
+  auto graph = std::make_unique<CUgraph_st>(CUgraph_st{flatten(handle->last_captured)});
   capture->ended = true;
   for (cudaStream_t stream : streams_) {
     if (stream->capture == capture) stream->capture = nullptr, stream->last_captured = nullptr;

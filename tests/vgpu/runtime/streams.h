@@ -1,25 +1,14 @@
-// Streams, events and graphs. Work is a graph of tasks, and a task runs only when the host waits
-// for it or for something after it: as late as CUDA allows.
+// One device's streams, events and graphs: which tasks come after which.
 #pragma once
 
-#include <functional>
-#include <memory>
 #include <set>
-#include <vector>
+#include <thread>
 
-#include "runtime/support.h"
+#include "runtime/tasks.h"
 
 namespace vgpu {
 
-using Work = std::function<void()>;
-
-struct Task {
-  u64 number;  // in order of submission
-  Work work;   // may be empty
-  std::vector<std::shared_ptr<Task>> after;
-  bool done = false, polled = false;
-};
-using TaskPtr = std::shared_ptr<Task>;
+class Streams;
 
 struct Capture {
   cudaStream_t origin;
@@ -36,13 +25,16 @@ struct CUstream_st {
   vgpu::TaskPtr last;
   std::shared_ptr<vgpu::Capture> capture;
   vgpu::TaskPtr last_captured;
+  std::thread::id submitter;
 };
 
 struct CUevent_st {
+  const vgpu::Streams* device;
   bool timed;
   vgpu::TaskPtr task;
   std::shared_ptr<vgpu::Capture> capture;
   std::shared_ptr<double> milliseconds;
+  std::thread::id submitter;
 };
 
 struct CUgraph_st {
@@ -57,19 +49,21 @@ namespace vgpu {
 
 class Streams {
  public:
+  explicit Streams(cudaError_t* sticky) : sticky_(sticky) {}
+
   cudaStream_t create(bool blocking);
   void destroy(cudaStream_t handle);
+  bool owns(cudaStream_t handle) const { return streams_.count(handle); }
+  VGPU_EXPORT CUstream_st& find(cudaStream_t handle);
 
-  void submit(cudaStream_t handle, Work work);
+  VGPU_EXPORT TaskPtr submit(cudaStream_t handle, Work work, TaskPtr also_after = nullptr);
   void record(cudaEvent_t event, cudaStream_t handle);
   void wait(cudaStream_t handle, cudaEvent_t event);
 
   // What the host would have to wait for; null if nothing was submitted.
   TaskPtr pending(cudaStream_t handle);
   TaskPtr pending(cudaEvent_t event);
-  void finish(const TaskPtr& task);
   void finish_all();
-  bool poll(const TaskPtr& task);  // not ready when first asked, so that polling loops end
 
   void begin_capture(cudaStream_t handle, cudaStreamCaptureMode mode);
   cudaGraph_t end_capture(cudaStream_t handle);
@@ -77,13 +71,12 @@ class Streams {
   void refuse_during_capture(const char* what, bool even_relaxed = false);
 
  private:
-  CUstream_st& find(cudaStream_t handle);
   TaskPtr append(CUstream_st& stream, Work work, TaskPtr other = nullptr);
 
+  cudaError_t* sticky_;
   CUstream_st default_ = {};
   std::set<cudaStream_t> streams_;
   TaskPtr orphans_;  // after all that destroyed streams left unfinished
-  u64 submitted_ = 0;
 };
 
 }  // namespace vgpu

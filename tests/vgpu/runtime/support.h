@@ -10,12 +10,15 @@
 
 #include "device/abi.h"
 
+// For programs, and for the stand-in for NCCL, which is a library of its own.
+#define VGPU_EXPORT __attribute__((visibility("default")))
+
 namespace vgpu {
 
 // Thrown inside the runtime; the API turns it into a status and a line on standard error.
 struct Failure {
   cudaError_t status;
-  std::string message;
+  std::string message;  // empty if it has been reported already
   bool sticky = false;  // as after a fault on a GPU, every later call fails too
 };
 
