@@ -58,7 +58,7 @@ endif()
 if(FHEACCEL_CUDA)
   include(cmake/cuda.cmake)
 else()
-  target_sources(fheaccel_core PRIVATE csrc/kernels/no_cuda.cpp)
+  target_sources(fheaccel_core PRIVATE csrc/kernels/no_cuda.cpp csrc/runtime/no_nccl.cpp)
   set_source_files_properties(csrc/kernels/no_cuda.cpp PROPERTIES COMPILE_DEFINITIONS
     "FHEACCEL_NO_CUDA_REASON=\"${FHEACCEL_NO_CUDA_REASON}\"")
 endif()

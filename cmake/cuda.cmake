@@ -1,4 +1,4 @@
-# Adds the CUDA back end to fheaccel_core.
+# Adds the CUDA back end and the NCCL link to fheaccel_core.
 
 # Machine code for the A100 and H100, and PTX that the driver compiles for anything newer.
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
@@ -16,7 +16,9 @@ target_sources(fheaccel_core PRIVATE
   csrc/kernels/cuda/products.cu
   csrc/kernels/cuda/sampling.cu
   csrc/kernels/cuda/status.cpp
-  csrc/kernels/cuda/stream.cpp)
+  csrc/kernels/cuda/stream.cpp
+  csrc/runtime/nccl.cpp
+  csrc/runtime/nccl_library.cpp)
 set_target_properties(fheaccel_core PROPERTIES
   CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}"
   CUDA_RUNTIME_LIBRARY Shared
@@ -24,7 +26,7 @@ set_target_properties(fheaccel_core PROPERTIES
   CUDA_VISIBILITY_PRESET hidden)
 target_compile_options(fheaccel_core PRIVATE
   $<$<COMPILE_LANGUAGE:CUDA>:--compress-mode=none -Xptxas=--warn-on-spills,--warn-on-local-memory-usage>)
-target_link_libraries(fheaccel_core PRIVATE CUDA::cudart)
+target_link_libraries(fheaccel_core PRIVATE CUDA::cudart ${CMAKE_DL_LIBS})
 
 if(TARGET _native)
   # A wheel carries the runtime library, so that it imports where there is no toolkit. The copy that

@@ -269,11 +269,12 @@ def test_a_context_needs_a_real_device(secret, options, message):
 
 
 def test_auto_takes_only_a_supported_gpu_with_room(monkeypatch):
-    def gpu(free_bytes, problem=""):
-        return type("Gpu", (), {"free_bytes": free_bytes, "problem": problem})
+    def gpu(problem=""):
+        return type("Gpu", (), {"problem": problem})
 
-    status = type("Status", (), {"devices": [gpu(900, "too old"), gpu(100), gpu(500)]})
+    status = type("Status", (), {"devices": [gpu("too old"), gpu(), gpu()]})
     monkeypatch.setattr(native, "cuda_status", lambda: status)
+    monkeypatch.setattr(native, "cuda_free_bytes", [900, 100, 500].__getitem__)
     choices = [devices.choose_device("auto", needed, "it") for needed in (50, 200, 800)]
     assert choices == ["cuda:1", "cuda:2", "cpu"]
     with pytest.raises(errors.DeviceError, match="too old"):

@@ -1,6 +1,22 @@
 #include "bindings/bindings.h"
+#include "runtime/nccl.h"
 
 namespace fheaccel {
+namespace {
+
+void bind_nccl(py::module_& m) {
+  m.def("load_nccl", load_nccl, WithoutGil());
+  m.def("nccl_unique_id", [] { return py::bytes(nccl_unique_id()); });
+  py::class_<NcclCommunicator, Communicator, std::shared_ptr<NcclCommunicator>>(m,
+                                                                                "NcclCommunicator")
+      .def(py::init(&make_nccl_communicator), py::arg("ring").none(false), py::arg("rank"),
+           py::arg("size"))
+      .def("connect", &NcclCommunicator::connect, WithoutGil())
+      .def("abort", &NcclCommunicator::abort, WithoutGil())
+      .def("progress", &NcclCommunicator::progress, WithoutGil());
+}
+
+}  // namespace
 
 void bind_devices(py::module_& m) {
   py::register_exception_translator([](std::exception_ptr error) {
@@ -13,7 +29,7 @@ void bind_devices(py::module_& m) {
   });
   py::class_<CudaDevice>(m, "CudaDevice")
       .def_readonly("name", &CudaDevice::name)
-      .def_readonly("free_bytes", &CudaDevice::free_bytes)
+      .def_readonly("uuid", &CudaDevice::uuid)
       .def_readonly("total_bytes", &CudaDevice::total_bytes)
       .def_readonly("problem", &CudaDevice::problem);
   py::class_<CudaStatus>(m, "CudaStatus")
@@ -21,7 +37,9 @@ void bind_devices(py::module_& m) {
       .def_readonly("devices", &CudaStatus::devices)
       .def_readonly("problem", &CudaStatus::problem);
   m.def("cuda_status", cuda_status);
+  m.def("cuda_free_bytes", cuda_free_bytes, WithoutGil());
   m.def("cpu_instruction_sets", cpu_instruction_sets);
+  bind_nccl(m);
 }
 
 }  // namespace fheaccel

@@ -136,7 +136,7 @@ std::unique_ptr<Backend> make_cpu_backend(const RingShape& ring, int threads,
 
 struct CudaDevice {
   std::string name;
-  size_t free_bytes;
+  std::string uuid;  // As nvidia-smi writes it. The same in every process, unlike the index.
   size_t total_bytes;
   std::string problem;  // Empty if our kernels run on it.
 };
@@ -145,8 +145,10 @@ struct CudaStatus {
   std::vector<CudaDevice> devices;
   std::string problem;  // Why there are no devices.
 };
-// Never throws.
+// Never throws, and opens no device: a context takes memory from the process that runs there.
 CudaStatus cuda_status();
+// Opens that device, or throws DeviceFailure.
+size_t cuda_free_bytes(int device);
 std::unique_ptr<Backend> make_cuda_backend(const RingShape& ring, int device);
 
 }  // namespace fheaccel

@@ -5,6 +5,8 @@ namespace fheaccel {
 
 CudaStatus cuda_status() { return {false, {}, "this build is CPU-only: " FHEACCEL_NO_CUDA_REASON}; }
 
+size_t cuda_free_bytes(int) { throw DeviceFailure(cuda_status().problem); }
+
 std::unique_ptr<Backend> make_cuda_backend(const RingShape&, int) {
   throw DeviceFailure(cuda_status().problem);
 }

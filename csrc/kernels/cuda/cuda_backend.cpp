@@ -30,6 +30,7 @@ class CudaBackend final : public Backend {
 
   std::string device() const override { return "cuda:" + std::to_string(device_); }
   std::string description() const override { return name_; }
+  Queue queue() const { return {device_, stream_}; }
 
   void* allocate(size_t bytes) override {
     const DeviceScope scope(device_);
@@ -53,7 +54,10 @@ class CudaBackend final : public Backend {
     stream_.synchronize();
   }
 
-  void synchronize() override { stream_.synchronize(); }
+  void synchronize() override {
+    const DeviceScope scope(device_);
+    stream_.synchronize();
+  }
 
   void ntt(int log_size, const std::vector<Transform>& limbs) override {
     const DeviceScope scope(device_);
@@ -190,16 +194,16 @@ class CudaBackend final : public Backend {
 };
 
 }  // namespace
+
+Queue queue_of(const Backend& backend) {
+  if (const auto* gpu = dynamic_cast<const CudaBackend*>(&backend)) return gpu->queue();
+  throw std::invalid_argument("the ring is not on a GPU");
+}
+
 }  // namespace cuda
 
 std::unique_ptr<Backend> make_cuda_backend(const RingShape& ring, int device) {
-  const std::string name = "cuda:" + std::to_string(device);
-  const int count = cuda::count_devices();
-  if (device < 0 || device >= count) {
-    throw DeviceFailure("there is no " + name + "; the last is cuda:" + std::to_string(count - 1));
-  }
-  const CudaDevice gpu = cuda::describe_device(device);
-  if (!gpu.problem.empty()) throw DeviceFailure(name + " cannot be used: " + gpu.problem);
+  const CudaDevice gpu = cuda::require_device(device);
   const cuda::DeviceScope scope(device);
   return std::make_unique<cuda::CudaBackend>(ring, device, gpu.name);
 }

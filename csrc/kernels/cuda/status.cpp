@@ -13,8 +13,17 @@ std::string dotted(int major, int minor) {
   return std::to_string(major) + "." + std::to_string(minor);
 }
 
-}  // namespace
+std::string uuid_text(const cudaUUID_t& uuid) {
+  constexpr char kDigits[] = "0123456789abcdef";
+  std::string text = "GPU";
+  for (int i = 0; i < 16; ++i) {
+    if (i == 0 || i == 4 || i == 6 || i == 8 || i == 10) text += '-';
+    text += {kDigits[uuid.bytes[i] >> 4 & 15], kDigits[uuid.bytes[i] & 15]};
+  }
+  return text;
+}
 
+// At least one: with none it throws a DeviceFailure that says why.
 int count_devices() {
   int count = 0, driver = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
@@ -32,26 +41,46 @@ int count_devices() {
 }
 
 CudaDevice describe_device(int index) {
-  CudaDevice device{"unknown", 0, 0, ""};
+  CudaDevice device{"unknown", "", 0, ""};
   try {
     cudaDeviceProp properties;
     check(cudaGetDeviceProperties(&properties, index));
     device.name = properties.name;
+    device.uuid = uuid_text(properties.uuid);
     device.total_bytes = properties.totalGlobalMem;
     if (properties.major < kOldestCapability) {
       throw DeviceFailure("its compute capability is " +
                           dotted(properties.major, properties.minor) + ", and the kernels need " +
                           dotted(kOldestCapability, 0));
     }
-    const DeviceScope scope(index);
-    check(cudaMemGetInfo(&device.free_bytes, &device.total_bytes));
   } catch (const DeviceFailure& failure) {
     device.problem = failure.what();
   }
   return device;
 }
 
+}  // namespace
+
+CudaDevice require_device(int index) {
+  const std::string name = "cuda:" + std::to_string(index);
+  const int count = count_devices();
+  if (index < 0 || index >= count) {
+    throw DeviceFailure("there is no " + name + "; the last is cuda:" + std::to_string(count - 1));
+  }
+  const CudaDevice device = describe_device(index);
+  if (!device.problem.empty()) throw DeviceFailure(name + " cannot be used: " + device.problem);
+  return device;
+}
+
 }  // namespace cuda
+
+size_t cuda_free_bytes(int device) {
+  cuda::require_device(device);
+  const cuda::DeviceScope scope(device);
+  size_t free, total;
+  cuda::check(cudaMemGetInfo(&free, &total));
+  return free;
+}
 
 CudaStatus cuda_status() {
   CudaStatus status{true, {}, ""};

@@ -4,9 +4,23 @@
 #include <cstring>
 #include <string>
 
-#include "kernels/backend.h"
-
 namespace fheaccel::cuda {
+namespace {
+
+// Only the driver can tell without making one.
+bool thread_has_context() {
+  using GetCurrent = int (*)(void** context);
+  static const auto get_current = [] {
+    void* function = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuCtxGetCurrent", &function,
+                                           CUDART_VERSION / 1000 * 1000, cudaEnableDefault));
+    return reinterpret_cast<GetCurrent>(function);
+  }();
+  void* context = nullptr;
+  return !get_current || get_current(&context) != 0 || context;
+}
+
+}  // namespace
 
 void check(cudaError_t status) {
   if (status == cudaSuccess) return;
@@ -19,7 +33,9 @@ void check(cudaError_t status) {
 
 DeviceScope::DeviceScope(int device) : device_(device) {
   check(cudaGetDevice(&previous_));
-  if (device_ != previous_) check(cudaSetDevice(device_));
+  if (device_ == previous_) return;
+  if (!thread_has_context()) previous_ = device_;
+  check(cudaSetDevice(device_));
 }
 
 DeviceScope::~DeviceScope() {
@@ -32,17 +48,24 @@ DeviceMemory allocate_device_memory(size_t bytes) {
   return DeviceMemory(static_cast<std::byte*>(memory));
 }
 
-Stream::Stream() {
+Event make_event() {
+  cudaEvent_t event;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+  return Event(event);
+}
+
+OwnedStream make_stream() {
   cudaStream_t stream;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-  stream_.reset(stream);
+  return OwnedStream(stream);
+}
+
+Stream::Stream() {
   for (Segment& segment : segments_) {
     void* memory;
     check(cudaMallocHost(&memory, kSegmentBytes));
     segment.memory.reset(static_cast<std::byte*>(memory));
-    cudaEvent_t event;
-    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
-    segment.drained.reset(event);
+    segment.drained = make_event();
   }
 }
 

@@ -8,12 +8,15 @@
 #include <memory>
 #include <type_traits>
 
+#include "kernels/backend.h"
+
 namespace fheaccel::cuda {
 
 // Throws DeviceFailure.
 void check(cudaError_t status);
 
-// Makes a device current and then restores the caller's, which other libraries rely on.
+// Makes a device current and then restores the caller's, which other libraries rely on. A thread
+// that has used none stays on this one: going back to cuda:0 would open a context there.
 class DeviceScope {
  public:
   explicit DeviceScope(int device);
@@ -38,7 +41,21 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<kDestroy>>;
 using DeviceMemory = Owned<std::byte*, cudaFree>;
 DeviceMemory allocate_device_memory(size_t bytes);
 
+using Event = Owned<cudaEvent_t, cudaEventDestroy>;
+Event make_event();
+
+using OwnedStream = Owned<cudaStream_t, cudaStreamDestroy>;
 // Never ordered with the default stream, so other libraries' work does not hold it up.
+OwnedStream make_stream();
+
+// Where a back end's calls run, for work that has to be ordered with them.
+struct Queue {
+  int device;
+  cudaStream_t stream;
+};
+// Throws std::invalid_argument unless it is a CUDA back end.
+Queue queue_of(const Backend& backend);
+
 class Stream {
  public:
   Stream();
@@ -55,12 +72,12 @@ class Stream {
   static constexpr size_t kSegmentBytes = size_t{2} << 20;
   struct Segment {
     Owned<std::byte*, cudaFreeHost> memory;
-    Owned<cudaEvent_t, cudaEventDestroy> drained;
+    Event drained;
   };
 
   void next_segment();
 
-  Owned<cudaStream_t, cudaStreamDestroy> stream_;
+  OwnedStream stream_ = make_stream();
   std::array<Segment, 4> segments_;
   size_t segment_ = 0, used_ = 0;
 };

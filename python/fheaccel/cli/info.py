@@ -3,11 +3,13 @@
 import json
 import platform
 from importlib import metadata
+from typing import Any
 
 from fheaccel import _native as native
 from fheaccel.cli.common import JsonOption, results
 from fheaccel.core import devices
 from fheaccel.core.devices import format_bytes
+from fheaccel.core.errors import DeviceError
 
 
 def info(as_json: JsonOption = False) -> None:
@@ -17,9 +19,8 @@ def info(as_json: JsonOption = False) -> None:
     versions["python"] = platform.python_version()
     vectors, threads = devices.instruction_set(), devices.default_threads()
     memory = devices.host_memory()
+    gpus = [_describe(index, gpu) for index, gpu in enumerate(cuda.devices)]
     if as_json:
-        fields = ("name", "free_bytes", "total_bytes", "problem")
-        gpus = [{field: getattr(gpu, field) for field in fields} for gpu in cuda.devices]
         report = {
             "versions": versions,
             "cpu": {"instruction_set": vectors, "threads": threads, "total_bytes": memory},
@@ -31,11 +32,19 @@ def info(as_json: JsonOption = False) -> None:
     rows["cpu"] = f"{platform.machine()}, {vectors}, {threads} threads, {format_bytes(memory)}"
     if not cuda.devices:
         rows["cuda"] = f"{'built, but ' if cuda.built else ''}{cuda.problem}"
-    for index, gpu in enumerate(cuda.devices):
-        room = f"{format_bytes(gpu.free_bytes)} of {format_bytes(gpu.total_bytes)} free"
-        rows[f"cuda:{index}"] = f"{gpu.name}, {gpu.problem or room}"
+    for index, gpu in enumerate(gpus):
+        room = f"{format_bytes(gpu['free_bytes'])} of {format_bytes(gpu['total_bytes'])} free"
+        rows[f"cuda:{index}"] = f"{gpu['name']}, {gpu['problem'] or room}"
     for name, value in rows.items():
         results.print(f"{name:<9} {value}")
+
+
+def _describe(index: int, gpu: native.CudaDevice) -> dict[str, Any]:
+    report = {field: getattr(gpu, field) for field in ("name", "uuid", "total_bytes", "problem")}
+    try:
+        return report | {"free_bytes": native.cuda_free_bytes(index)}
+    except DeviceError as error:
+        return report | {"free_bytes": 0, "problem": gpu.problem or str(error)}
 
 
 def _version(package: str) -> str | None:

@@ -51,7 +51,10 @@ def format_bytes(count: float) -> str:
 def memory_of(device: str) -> int:
     if device == "cpu":
         return host_memory()
-    return native.cuda_status().devices[int(device.removeprefix("cuda:"))].free_bytes
+    try:
+        return native.cuda_free_bytes(int(device.removeprefix("cuda:")))
+    except DeviceError as error:
+        raise DeviceError(f"cannot use {device}: {error}; choose another device") from None
 
 
 def require_memory(device: str, needed: int, what: str) -> None:
@@ -76,12 +79,19 @@ def choose_device(device: str, needed: int, what: str) -> str:
     kind, index = parse_device(device)
     if kind == "auto":
         gpus = enumerate(native.cuda_status().devices)
-        usable = (f"cuda:{i}" for i, gpu in gpus if not gpu.problem and gpu.free_bytes >= needed)
+        usable = (f"cuda:{i}" for i, gpu in gpus if not gpu.problem and _has_room(i, needed))
         chosen = next(usable, "cpu")
     else:
         chosen = "cpu" if kind == "cpu" else _cuda_device(index or 0)
     require_memory(chosen, needed, what)
     return chosen
+
+
+def _has_room(index: int, needed: int) -> bool:
+    try:
+        return native.cuda_free_bytes(index) >= needed
+    except DeviceError:  # Another process may hold it exclusively, or have filled it.
+        return False
 
 
 def cuda_problem(index: int) -> str:
