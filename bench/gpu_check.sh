@@ -6,6 +6,7 @@
 #   build                               into build/gpu_check, with no network
 #   compare                             CUDA against Python integers and the CPU
 #   memcheck racecheck synccheck initcheck      the kernel tests under compute-sanitizer
+#   nccl                                several ranks, on all the GPUs or sharing the only one
 #   bench                               python -m bench --device cuda
 #
 # PYTHON names the interpreter, which must have the build, run and test requirements already.
@@ -13,7 +14,7 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-all_stages=(build compare memcheck racecheck synccheck initcheck bench)
+all_stages=(build compare memcheck racecheck synccheck initcheck nccl bench)
 python=${PYTHON:-python3}
 site=$PWD/build/gpu_check/site
 logs=${OUT:-build/gpu_check/logs}
@@ -24,7 +25,8 @@ fail() {
   exit 1
 }
 
-limited() { timeout --verbose --kill-after=5 520 "$@"; }
+# The commands of a stage share its time.
+limited() { timeout --verbose --kill-after=5 $((SECONDS < 520 ? 520 - SECONDS : 1)) "$@"; }
 
 # Without this the tests would fall back to the virtual GPU, or skip, and pass.
 require_gpu() {
@@ -40,6 +42,25 @@ print("cuda:0 is", status.devices[0].name)
 PYTHON
 }
 
+require_nccl() {
+  limited "$python" - <<'PYTHON'
+import sys
+from fheaccel import FheError
+from fheaccel._native import cuda_status
+from fheaccel.core import nccl
+
+gpus = len(cuda_status().devices)
+print("GPUs:", gpus, flush=True)
+try:
+    print("NCCL:", nccl.version_text(), flush=True)
+    if gpus == 1:
+        nccl.allow_sharing()
+        print("The ranks share one GPU, so their times say nothing about scaling.")
+except FheError as error:
+    sys.exit(f"gpu_check: {error}")
+PYTHON
+}
+
 run_stage() {
   [[ $1 == build ]] || require_gpu
   case $1 in
@@ -48,6 +69,11 @@ run_stage() {
         --upgrade --target "$site" .
       ;;
     compare) limited "$python" -m pytest -m "" --durations=5 tests/test_cuda.py ;;
+    nccl)
+      require_nccl
+      FHEACCEL_TEST_DEVICE=cuda limited "$python" -m pytest -m "" tests/test_ranks.py
+      limited "$python" -m bench.scaling --device cuda
+      ;;
     bench) limited "$python" -m bench --device cuda ;;
     *)
       command -v compute-sanitizer || fail "put the CUDA toolkit's compute-sanitizer on PATH"
