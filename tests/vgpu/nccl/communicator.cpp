@@ -117,11 +117,11 @@ void Communicator::match(int peer, bool is_send) {
     demand(transfer->post.lock());
     const Operation& operation = transfer->operations[index];
     if (note.count != operation.count || note.type != operation.type) {
-      return on_failure(
-          {ncclInvalidUsage,
-           format("mismatch: rank %d %s %lu of type %d, and rank %d %s %lu of type %d", rank_,
-                  is_send ? "sends" : "receives", operation.count, operation.type, peer,
-                  is_send ? "receives" : "sends", note.count, note.type)});
+      transfer->mismatch =
+          format("mismatch: rank %d %s %lu of type %d, and rank %d %s %lu of type %d", rank_,
+                 is_send ? "sends" : "receives", operation.count, operation.type, peer,
+                 is_send ? "receives" : "sends", note.count, note.type);
+      return report_mismatch(*transfer);
     }
     if (!is_send) transfer->payloads[index] = std::move(payload);
     if (--transfer->unmatched == 0) announce_change();
@@ -145,6 +145,14 @@ void Communicator::post(Transfer& transfer) {
       mesh_.tell(operation.peer, {false, false, operation.type, operation.count, 0});
     }
   }
+  transfer.posted = true;
+  report_mismatch(transfer);
+}
+
+// Not before the peer has been told: the program may end at once, and the peer would blame that.
+void Communicator::report_mismatch(const Transfer& transfer) {
+  if (transfer.posted && !transfer.mismatch.empty())
+    on_failure({ncclInvalidUsage, transfer.mismatch});
 }
 
 void Communicator::land(const Transfer& transfer) {

@@ -55,6 +55,8 @@ class Communicator final : Mesh::Listener {
     std::vector<Bytes> payloads;
     size_t unmatched;
     std::weak_ptr<Task> post;
+    bool posted = false;
+    std::string mismatch;
   };
   // One direction between this rank and a peer. Only one of its queues is ever in use.
   struct Channel {
@@ -77,6 +79,7 @@ class Communicator final : Mesh::Listener {
   void enqueue(const Group& group);
   void match(int peer, bool is_send);
   void post(Transfer& transfer);
+  void report_mismatch(const Transfer& transfer);
   void land(const Transfer& transfer);
 
   Device& device_;
