@@ -66,7 +66,7 @@ bool fails(Body body, const char* words) {
   return false;
 }
 
-// More than the link has events, and waited for in reverse.
+// More than the link has events, and waited for out of order.
 bool many_outstanding(Rank& self) {
   constexpr Word kCount = 600;
   std::vector<Limb> limbs;
@@ -76,7 +76,8 @@ bool many_outstanding(Rank& self) {
     waits.push_back(self.link->start({{!rank, self.filled(2 * i + rank + 1), kWords}},
                                      {{!rank, limbs.back(), kWords}}));
   }
-  for (Word i = kCount; i-- > 0;) {
+  for (Word turn = 0; turn < kCount; ++turn) {
+    const Word i = turn * 401 % kCount;
     waits[i]();
     if (!self.holds(limbs[i], 2 * i + !rank + 1)) return false;
   }
