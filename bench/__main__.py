@@ -5,24 +5,20 @@ from __future__ import annotations
 import argparse
 import json
 import math
-import platform
-import re
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from multiprocessing import get_context
-from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from bench import lattigo
-from bench.measurement import Measurement
+from bench.measurement import Measurement, hardware
 from bench.sections import BOOTSTRAP, MULTIPLY, RESNET20, SECTIONS, Threads, run_section
 from fheaccel import FheError
-from fheaccel import _native as native
 from fheaccel.core import devices
 
 
@@ -62,16 +58,6 @@ def ratios(rows: Sequence[Measurement]) -> dict[str, float]:
         pairs[f"{label}, two threads against one"] = ours, (name, "fheaccel", 2)
     present = {label: pair for label, pair in pairs.items() if set(pair) <= set(seconds)}
     return {label: seconds[top] / seconds[bottom] for label, (top, bottom) in present.items()}
-
-
-def hardware(device: str) -> str:
-    if device != "cpu":
-        return native.cuda_status().devices[int(device.removeprefix("cuda:"))].name
-    description = Path("/proc/cpuinfo")
-    model = re.search(
-        r"model name\s*: (.*)", description.read_text() if description.exists() else ""
-    )
-    return f"{model[1] if model else platform.machine()}, {devices.instruction_set()}"
 
 
 def table(rows: Sequence[Measurement]) -> Table:

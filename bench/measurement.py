@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import platform
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
+
+from fheaccel import _native as native
+from fheaccel.core import devices
 
 _T = TypeVar("_T")
 
@@ -33,3 +39,14 @@ def best_of(repeats: int, run: Callable[[], _T], wait: Callable[[], None]) -> tu
         wait()
         times.append(time.perf_counter() - start)
     return min(times), result
+
+
+def hardware(device: str) -> str:
+    if device != "cpu":
+        return native.cuda_status().devices[int(device.removeprefix("cuda:"))].name
+    description = Path("/proc/cpuinfo")
+    model = re.search(
+        r"model name\s*: (.*)", description.read_text() if description.exists() else ""
+    )
+    name = model[1] if model else platform.machine()
+    return f"{name}, {devices.instruction_set()}, {devices.default_threads()} cores"

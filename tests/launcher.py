@@ -1,15 +1,18 @@
 """Runs a function on several ranks, as torchrun would, but forked from one import of PyTorch."""
 
+import importlib
+import json
 import multiprocessing
 import os
 import socket
+import sys
 import time
 import traceback
 
 import fheaccel as fa
 
 _FORK = multiprocessing.get_context("forkserver")
-_FORK.set_forkserver_preload(["torch.distributed", "fheaccel", "pytest"])
+_FORK.set_forkserver_preload(["torch.distributed", "torch._dynamo", "fheaccel.nn", "pytest"])
 DEADLINE = 900
 
 
@@ -61,3 +64,13 @@ def run_ranks(size, function, *arguments):
     if errors:
         raise errors[0]
     return results
+
+
+def torchrun(*options):
+    return [sys.executable, "-m", "torch.distributed.run", *map(str, options)]
+
+
+if __name__ == "__main__":
+    # Under torchrun itself: MODULE FUNCTION [ARGUMENTS AS JSON]
+    function = getattr(importlib.import_module(sys.argv[1]), sys.argv[2])
+    function(fa.distributed.init(), *json.loads(sys.argv[3]))

@@ -141,6 +141,51 @@ def test_small_residual_network(same_bits):
     assert np.abs(client.decrypt(on_cuda) - model(images[:1]).detach().numpy()).max() < 0.02
 
 
+@pytest.mark.parametrize(
+    "selection",
+    [
+        "test_operations and 3",
+        pytest.param("not (test_operations and 3)", marks=pytest.mark.slow),
+    ],
+)
+def test_ranks_on_virtual_gpus(selection):
+    run_pytest(virtual_gpu("--gpus", "8"), "test_ranks.py", "test_rank_faults.py", "-k", selection)
+
+
+def choosing(group, device):
+    keys = fa.SecretKey(fa.Params.ckks(1)).evaluation_keys(ranks=3) if group.rank == 0 else None
+    context = fa.Context(keys, device, group=group)
+    return context.device
+
+
+@pytest.mark.parametrize(
+    "options, auto, message",
+    [
+        ("--gpus 4", "cuda:0 cuda:1 cuda:2", None),
+        ("--gpus 2", "cuda:0 cuda:1 cuda:0", None),
+        ("--gpus 2 --nccl 2.28.9", "cpu cpu cpu", "3 ranks have 2 GPUs between them"),
+        ("--gpus 3 --nccl none", "cpu cpu cpu", "pip install -U nvidia-nccl-cu13"),
+        ("--gpus 3 --busy 1", "cpu cpu cpu", "on rank 1: cannot use cuda:1"),
+    ],
+)
+def test_ranks_take_a_gpu_each_or_share_or_say_why_not(options, auto, message):
+    script = """if True:
+        import os
+        os.dup2(1, 2)
+        from launcher import outcomes
+        from test_cuda import choosing
+        for device in "auto", "cuda":
+            print(*outcomes(3, choosing, device), flush=True)
+    """
+    *notes, chosen, demanded = run_python(virtual_gpu(*options.split()), "-c", script).splitlines()
+    assert chosen == auto
+    if message is None:
+        assert demanded == auto and not notes
+    else:
+        assert demanded.count(message) == demanded.count("choose the device 'cpu'") == 3
+        assert len(notes) == 1 and notes[0].startswith("Running on the CPU") and message in notes[0]
+
+
 @on_a_gpu
 def test_uploads_may_run_far_ahead_of_the_device():
     ring, rng = Ring.cuda(16, PRIMES, 0), np.random.default_rng(0)

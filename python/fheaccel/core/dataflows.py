@@ -89,6 +89,9 @@ class Policy:
         fewer = self.batching and 2 * results <= operands
         if self.may_aggregate and has_keys and (fewer or self.keyswitch == OUTPUT_AGGREGATION):
             return Flow(OUTPUT_AGGREGATION, team, chain.decompose(basis, self.ranks))
+        if self.keyswitch == AUTO and self.ranks == 2 and operands == results == 1:
+            # With nothing to batch and one peer, special limbs are quicker sent than made twice.
+            return Flow(BROADCAST, team, chain.decompose(basis))
         return self.hoisting_flow(chain, basis, team)
 
     def hoisting_flow(self, chain: Chain, basis: Basis, team: Team) -> Flow:

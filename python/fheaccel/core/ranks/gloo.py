@@ -69,7 +69,7 @@ class Gloo:
                 try:
                     work = post([torch.from_numpy(array.reshape(-1).view(np.uint8))], peer, tag)
                 except RuntimeError as error:
-                    raise self._lost(peer) from error
+                    raise self.watchdog.lose([peer]) from error
                 transfer.works.append((peer, work))
         self._started += 1
         self._queue.put(transfer)
@@ -85,10 +85,7 @@ class Gloo:
         while not transfer.done.wait(0.1):
             self.watchdog.check()
         if transfer.lost_peer is not None:
-            raise self._lost(transfer.lost_peer)
-
-    def _lost(self, peer: int) -> RankError:
-        return self.watchdog.fail(f"rank {peer} has died or left while it was needed; see its log")
+            raise self.watchdog.lose([transfer.lost_peer])
 
     def _finish_transfers(self) -> None:
         while transfer := self._queue.get():

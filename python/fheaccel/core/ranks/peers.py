@@ -11,7 +11,7 @@ import numpy as np
 
 from fheaccel.core import errors
 from fheaccel.core.arrays import Array
-from fheaccel.core.errors import FheError, MismatchError, RangeError, RankError
+from fheaccel.core.errors import DeviceError, FheError, MismatchError, RangeError, RankError
 from fheaccel.core.ranks.watchdog import name_ranks
 
 if TYPE_CHECKING:
@@ -83,7 +83,8 @@ class Peers:
         except (RankError, RangeError):  # All the ranks raise these.
             raise
         except BaseException as error:
-            watchdog.check()
+            if isinstance(error, DeviceError):
+                watchdog.look_for_dead()
             watchdog.fail(f"rank {self.rank} failed: {str(error) or type(error).__name__}")
             raise
         # An aborted GPU runs on, with whatever was in its buffers.
