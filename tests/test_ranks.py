@@ -146,13 +146,15 @@ def network(group, device, kind, batch=1, dataflows=DATAFLOWS):
 @pytest.mark.parametrize("size", SIZES)
 def test_a_transform_is_one_broadcast_and_two_aggregations(size, device):
     traffic = run_ranks(size, network, device, "transform")[0]
-    # Lowering to the last level is part of the transform, and broadcasts the limbs that it drops.
-    assert traffic["auto"]["broadcast"]["calls"] == 2
-    assert traffic["auto"]["aggregate"]["polynomials"] == 2
+    cinnamon = traffic["auto" if size > 2 else "output-aggregation"]
+    # The second is of the limbs that the rescaling drops.
+    assert cinnamon["broadcast"]["calls"] == 2
+    assert cinnamon["aggregate"]["polynomials"] == 2
+    assert (traffic["auto"] == traffic["broadcast"]) == (size == 2)
     assert set(traffic["ring"]) == {"ring", "move"}
 
 
-@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("size", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in SIZES[1:])])
 def test_a_small_residual_network(size, device):
     run_ranks(size, network, device, "residual")
 
@@ -208,12 +210,12 @@ def function_on_ranks(group, device, name, count):
     return serve(group, device, program, inputs, np.array(expected))
 
 
-@pytest.mark.parametrize("count", [2, 8, 32])
-def test_rotations_of_one_ciphertext_take_one_broadcast(count, device):
-    traffic = run_ranks(4, function_on_ranks, device, "rotations", count)[0]
+@pytest.mark.parametrize("size, count", [(2, 2), (4, 2), (4, 8), (4, 32)])
+def test_rotations_of_one_ciphertext_take_one_broadcast(size, count, device):
+    traffic = run_ranks(size, function_on_ranks, device, "rotations", count)[0]
     del traffic["auto"]["move"]
-    # Three limbs, each to three other ranks.
-    assert traffic["auto"] == {"broadcast": {"calls": 1, "polynomials": 1, "bytes": 9 * 4096}}
+    sent = 3 * (size - 1) * 4096  # Three limbs, to each other rank.
+    assert traffic["auto"] == {"broadcast": {"calls": 1, "polynomials": 1, "bytes": sent}}
     assert traffic["broadcast"]["broadcast"]["polynomials"] == 1 + 2 * count
 
 

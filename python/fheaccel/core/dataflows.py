@@ -89,12 +89,22 @@ class Policy:
         fewer = self.batching and 2 * results <= operands
         if self.may_aggregate and has_keys and (fewer or self.keyswitch == OUTPUT_AGGREGATION):
             return Flow(OUTPUT_AGGREGATION, team, chain.decompose(basis, self.ranks))
-        if self.keyswitch == AUTO and self.ranks == 2 and operands == results == 1:
-            # With nothing to batch and one peer, special limbs are quicker sent than made twice.
-            return Flow(BROADCAST, team, chain.decompose(basis))
-        return self.hoisting_flow(chain, basis, team)
+        return Flow(self._exact_dataflow(results), team, chain.decompose(basis))
 
-    def hoisting_flow(self, chain: Chain, basis: Basis, team: Team) -> Flow:
-        """For results that stay over the extended basis, which aggregated ones cannot."""
-        dataflow = self.keyswitch if self.keyswitch in (BROADCAST, RING) else INPUT_BROADCAST
-        return Flow(dataflow, team, chain.decompose(basis))
+    def transform_flows(
+        self, chain: Chain, basis: Basis, team: Team, giants: int
+    ) -> tuple[Flow, Flow | None]:
+        """That of the baby steps, whose results stay over the extended basis and so cannot be
+        aggregated; and another if the giant steps are."""
+        babies = Flow(self._exact_dataflow(1), team, chain.decompose(basis))
+        summed = self.flow(chain, basis, team, giants, 1)
+        aggregated = giants and babies.shared and summed.dataflow == OUTPUT_AGGREGATION
+        return babies, summed if aggregated else None
+
+    def _exact_dataflow(self, results: int) -> str:
+        if self.keyswitch in (BROADCAST, RING):
+            return self.keyswitch
+        # To one peer, the special limbs of one result are sent quicker than they are made twice.
+        if self.keyswitch == AUTO and self.ranks == 2 and results == 1:
+            return BROADCAST
+        return INPUT_BROADCAST

@@ -18,7 +18,7 @@ from typing import Any, Protocol, TypeAlias
 from fheaccel.core import keys, teams
 from fheaccel.core.arrays import Array, Plain
 from fheaccel.core.chain import Basis, Level
-from fheaccel.core.dataflows import OUTPUT_AGGREGATION, Flow, Policy
+from fheaccel.core.dataflows import Flow, Policy
 from fheaccel.core.params import Params
 from fheaccel.core.teams import Team
 
@@ -211,12 +211,7 @@ class Evaluator(ABC):
         return self._flow(self.basis_of(sums[0][0][0]), len(operands), len(sums))
 
     def _transform_flows(self, basis: Basis, schedule: Schedule) -> tuple[Flow, Flow | None]:
-        """That of the baby steps, and another if the giant steps are an aggregated sum."""
-        giants = self._flow(basis, operands=len(schedule.gaps))
-        aggregated = giants.dataflow == OUTPUT_AGGREGATION and schedule.gaps
-        return self.policy.hoisting_flow(
-            self.chain, basis, self.team
-        ), giants if aggregated else None
+        return self.policy.transform_flows(self.chain, basis, self.team, len(schedule.gaps))
 
     def _shorten(self, x: Value, slots: int) -> Value:
         return replace(x, slots=slots)
