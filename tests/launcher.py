@@ -71,6 +71,6 @@ def torchrun(*options):
 
 
 if __name__ == "__main__":
-    # Under torchrun itself: MODULE FUNCTION [ARGUMENTS AS JSON]
+    # As a process of its own: MODULE FUNCTION JSON_ARGUMENTS [TIMEOUT]
     function = getattr(importlib.import_module(sys.argv[1]), sys.argv[2])
-    function(fa.distributed.init(), *json.loads(sys.argv[3]))
+    function(fa.distributed.init(*map(float, sys.argv[4:])), *json.loads(sys.argv[3]))

@@ -67,13 +67,34 @@ def test_dependent_operations_keep_their_order():
         (lambda x, y: x.rotate(512) + x.rotate(3) + y.rotate(0), [], [512, 3, 0]),
         (lambda x, y: ((z := x.rotate(1)) + y.rotate(2) + y.rotate(3), z), [(2, 3)], [1]),
         (lambda x, y: (z := x.rotate(1) + y.rotate(2)) + z + y.rotate(3), [(1, 2)], [3]),
+        (lambda x, y: x.rotate(1) - y.rotate(2) + 3 * x.rotate(4), [(1, 2, 4)], []),
+        (lambda x, y: [x.rotate(i) + x.rotate(-i) for i in (1, 2)], [], [1, -1, 2, -2]),
     ],
-    ids=["constants", "levels", "identities", "a result", "a shared sum"],
+    ids=["constants", "levels", "identities", "a result", "a shared sum", "signs", "one operand"],
 )
 def test_sums_of_rotations_are_found(function, fused, lone):
     operations = [node.operation for node in steps(function, 2)]
     assert [op.steps for op in operations if isinstance(op, graph.SumRotations)] == fused
     assert sorted(op.steps for op in operations if isinstance(op, graph.Rotate)) == sorted(lone)
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda x, i: x.rotate(1 + i % 2) * 0.01,
+        lambda x, i: (x * 0.01).rotate(1 + i % 2),
+        lambda x, i: x.rotate(i) if i in (1, 2) else x * 0.01,
+    ],
+    ids=["rotations of one", "a sum of rotations", "mostly other terms"],
+)
+def test_a_long_sum_does_not_keep_all_its_terms(term):
+    def peak(count):
+        params = fa.Params.ckks(20)
+        return fa.compile(
+            lambda x: sum(term(x, i) for i in range(count)) ** 8, [0.01], params=params
+        ).peak_bytes
+
+    assert peak(2000) < 1.1 * peak(500)
 
 
 def test_a_step_that_waits_for_another_stream_comes_after_those_that_need_not():

@@ -2,12 +2,16 @@
 
 import os
 import signal
+import subprocess
+import sys
 import time
 
 import numpy as np
 import pytest
 
 import fheaccel as fa
+import launcher
+from fheaccel.core.errors import DeviceError
 from launcher import outcomes, run_ranks
 
 PARAMS = fa.Params.ckks(4, log_n=10, insecure=True)
@@ -80,6 +84,38 @@ def diverging(group, device):
 
 def test_ranks_in_different_calls_stop(device):
     all_raise(outcomes(2, diverging, device, timeout=TIMEOUT), "make the same calls on every rank")
+
+
+def test_ranks_that_time_out_end_without_a_crash(device):
+    command = [sys.executable, launcher.__file__, __name__, "diverging", f'["{device}"]', "2"]
+    place = {
+        "WORLD_SIZE": "3",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(launcher.free_port()),
+    }
+    ranks = [subprocess.Popen(command, env=os.environ | place | {"RANK": rank}) for rank in "012"]
+    assert [rank.wait(launcher.DEADLINE) for rank in ranks] == [1, 1, 1]
+
+
+class BrokenLink:
+    def progress(self):
+        raise DeviceError("the cable is cut")
+
+    def abort(self):
+        pass
+
+
+def with_a_broken_link(group):
+    link = BrokenLink()
+    if group.rank == 1:
+        group._peers.gloo.watchdog.watch(link)
+    for _ in range(1000):
+        time.sleep(0.01)
+        group.broadcast(PARAMS)
+
+
+def test_a_link_s_own_error_is_reported():
+    all_raise(outcomes(2, with_a_broken_link, timeout=TIMEOUT), "rank 1 failed: the cable is cut")
 
 
 def failing_midway(group, device):

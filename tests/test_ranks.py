@@ -1,11 +1,13 @@
 """Several ranks give one device's ciphertexts, and send no more than their dataflow says."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import fheaccel as fa
+from fheaccel.api import server as server_module
 from fheaccel.core import keys as key_material
 from launcher import run_ranks
 
@@ -232,6 +234,30 @@ def test_a_sum_of_rotations_takes_two_aggregations_in_one_transfer(count, device
 def test_streams_of_a_function_may_nest(size, count, device):
     traffic = run_ranks(size, function_on_ranks, device, "streams", count)[0]
     assert traffic["auto"]["move"]["calls"] >= 3
+
+
+def short_of_memory(group, device):
+    def function(x):
+        return fa.streams(lambda i: x.rotate(i + 1).rotate(5) ** 2, 4)
+
+    params, values = fa.Params.ckks(8, **SMALL), np.linspace(-1, 1, 512)
+    program = fa.compile(function, values, ranks=4, params=params)
+    client = on_rank_0(group, lambda: fa.Client(program.spec, insecure=True))
+    keys, x = client and client.evaluation_keys(), client and client.encrypt(values)
+    held, take_seat = [], server_module.take_seat
+    for room in 1 << 40, 0:
+        server_module.take_seat = lambda *a, room=room: replace(take_seat(*a), room=room)
+        server = fa.Server(program, keys, device, group=group, keyswitch="ring")
+        result = server(x)
+        if client:
+            assert np.allclose(client.decrypt(result)[2], np.roll(values, -8) ** 2, atol=1e-6)
+        held.append((server._evaluator.switcher.key_bytes, "ring" in server._traffic()))
+    return held
+
+
+def test_streams_give_way_to_limbs_when_their_keys_do_not_fit(device):
+    for roomy, tight in run_ranks(4, short_of_memory, device):
+        assert roomy[0] > tight[0] and (roomy[1], tight[1]) == (False, True)
 
 
 def key_bytes(group, device, path):

@@ -52,7 +52,7 @@ class Program:
             outputs,
             self._keys,
             self._ranks,
-            self.peak_bytes,
+            self._peak_bytes(Policy(self._ranks, streams=False), 1, 0),
         )
 
     @property

@@ -53,15 +53,18 @@ class Server(Engine):
             )
         startup.require_ranks("compile the program, and make its keys,")
 
-        # Samples share nothing, so as many run side by side as the memory allows: each takes a
-        # whole set of keys.
-        least = program._peak_bytes(policy, 1, peers.rank)
+        # Streams send the least, but each has its own copy of the keys that it uses. So as many
+        # run side by side as the memory allows: samples, then parts of one, then none.
+        plans = [(policy, groups) for groups in reversed(program._group_counts(peers.size))]
+        plans.append((replace(policy, streams=False), 1))
+        least = program._peak_bytes(*plans[-1], peers.rank)
         seat = take_seat(peers, device, threads, least, "the program")
-        for groups in reversed(program._group_counts(peers.size)):
+        for policy, groups in plans:
             member = peers.rank % (peers.size // groups)
             spare = seat.room - program._peak_bytes(policy, groups, member)
             if all(peers.gather(call, spare >= 0)):
                 break
+        startup.policy = policy
         ledger = program._needs(policy, groups).ledger
         shares = [ledger.keys_of(member) for member in range(peers.size // groups)] * groups
         super().__init__(ev := startup.evaluator(seat, shares), peers, startup.label)

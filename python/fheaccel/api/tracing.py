@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
@@ -137,7 +137,10 @@ def _call(
         arguments.append(_Traced(traced, index, examples, batch.shape[1], is_complex))
     traced.inputs += [x._port() for x in arguments]
     try:
-        returned = function(*arguments)
+        # A function that is compiled within a stream does not belong to it.
+        context = copy_context()
+        context.run(_stream.set, ())
+        returned = context.run(function, *arguments)
     except FheError:
         raise
     except (TypeError, AttributeError) as error:

@@ -13,12 +13,21 @@ from collections.abc import Hashable, Sequence
 from fheaccel.compiler import graph, operations
 from fheaccel.compiler.matrix import FactoredMatrix
 from fheaccel.compiler.placement import Placement, Step
+from fheaccel.core.params import Params
 
-# A cluster's operands are all alive at once.
+# What runs together is alive together.
 _LARGEST_CLUSTER = 8
+_BATCH_BYTES = 512 << 20
+_LEAST_BATCH = 32
 
 
-def order_by_keys(placement: Placement) -> Placement:
+def largest_batch(params: Params, level: int) -> int:
+    """The most rotations that one batch may have."""
+    limbs = len(params._chain.basis(params._levels[level].bits))
+    return max(_LEAST_BATCH, _BATCH_BYTES // (8 * limbs << params.log_n))
+
+
+def order_by_keys(placement: Placement, params: Params) -> Placement:
     steps = placement.steps
     phases: list[int] = []
     depths: list[int] = []  # In steps that use keys. Those of equal depth are independent.
@@ -30,12 +39,15 @@ def order_by_keys(placement: Placement) -> Placement:
 
     by_keys: dict[Hashable, list[list[int]]] = defaultdict(list)
     clusters = [[index] for index, step in enumerate(steps) if _keys(step) is None]
-    for unit in _units(steps):
+    for unit in _units(steps, params):
         needed = frozenset(_keys(steps[i]) for i in unit)
         by_keys[phases[unit[0]], depths[unit[0]], needed].append(unit)
     for units in by_keys.values():
-        for first in range(0, len(units), _LARGEST_CLUSTER):
-            clusters.append([i for unit in units[first : first + _LARGEST_CLUSTER] for i in unit])
+        widest = max(sum(len(steps[i].node.inputs) for i in unit) for unit in units)
+        fitting = largest_batch(params, steps[units[0][0]].level) // widest
+        size = max(min(_LARGEST_CLUSTER, fitting), 1)
+        for first in range(0, len(units), size):
+            clusters.append([i for unit in units[first : first + size] for i in unit])
 
     # List scheduling: a cluster is due where its first step stood, or as soon as a user of it is.
     clusters.sort(key=lambda c: (depths[c[0]], _keys(steps[c[0]]) is None, c[0]))
@@ -48,7 +60,7 @@ def order_by_keys(placement: Placement) -> Placement:
     return placement.reordered([index for cluster in clusters for index in cluster])
 
 
-def _units(steps: Sequence[Step]) -> list[list[int]]:
+def _units(steps: Sequence[Step], params: Params) -> list[list[int]]:
     """The steps that use keys: each alone, but for the rotations of one ciphertext."""
     units: dict[Hashable, list[int]] = defaultdict(list)
     for index, step in enumerate(steps):
@@ -56,7 +68,8 @@ def _units(steps: Sequence[Step]) -> list[list[int]]:
             units[step.node.inputs, step.level, step.node.stream].append(index)
         elif _keys(step) is not None:
             units[index].append(index)
-    return list(units.values())
+    sized = ((unit, largest_batch(params, steps[unit[0]].level)) for unit in units.values())
+    return [unit[i : i + size] for unit, size in sized for i in range(0, len(unit), size)]
 
 
 def _keys(step: Step) -> Hashable:

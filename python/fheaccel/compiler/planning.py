@@ -72,7 +72,7 @@ def measure(
 
 
 def _steps(graph: Graph, params: Params) -> Placement:
-    return order_by_keys(fuse_rotation_sums(place(graph, params), params.slots))
+    return order_by_keys(fuse_rotation_sums(place(graph, params), params), params)
 
 
 def _max_value(graph: Graph) -> float:

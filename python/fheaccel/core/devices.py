@@ -19,10 +19,15 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 _host_rings: WeakValueDictionary[Chain, native.Ring] = WeakValueDictionary()
 
 
-def default_threads() -> int:
+def cores() -> list[int]:
+    """Those that this process may run on."""
     if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def default_threads() -> int:
+    return len(cores())
 
 
 def instruction_set() -> str:
@@ -33,12 +38,13 @@ def instruction_set() -> str:
     return chosen
 
 
-def host_memory() -> int:
-    """Physical memory, or the container's or the process's share of it."""
+def host_memory(part: float = 1.0) -> int:
+    """A part of the physical memory or the container's, as far as the process's own limit goes."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for path in map(Path, _CGROUP_LIMITS):
         if os.access(path, os.R_OK) and (limit := path.read_text().strip()).isdigit():
             limits.append(int(limit))
+    limits = [round(part * limit) for limit in limits]
     if (limit_bytes := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
         limits.append(limit_bytes)
     return min(limits)

@@ -10,6 +10,7 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeAlias
@@ -102,7 +103,13 @@ class Gloo:
             transfer.done.set()
 
     def _stop(self, waiter: threading.Thread) -> None:
+        """A thread that is inside PyTorch when the interpreter ends would crash it."""
         self._queue.put(None)
+        if self._finished < self._started:
+            # A wait that times out closes every connection, which ends all the other waits.
+            with suppress(RuntimeError):
+                work = self._backend.recv([torch.empty(1)], int(not self.watchdog.rank), 0)
+                work.wait(timedelta(milliseconds=1))
         waiter.join(1)
 
 

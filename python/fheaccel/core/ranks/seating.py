@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import socket
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,10 +34,11 @@ def take_seat(peers: Peers, device: str, threads: int | None, needed: int, what:
         _CALL, lambda: (devices.parse_device(device), devices.check_threads(threads))
     )
     peers.agree(_CALL, {"kinds of device": kind}, "give them all the same")
-    hosts, needs = zip(*peers.gather(_CALL, [_host(), needed]), strict=True)
+    hosts, cores, needs = zip(*peers.gather(_CALL, [_host(), devices.cores(), needed]), strict=True)
     neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[peers.rank]]
     if threads is None:
-        count = max(count // len(neighbours), 1)
+        rivals = sum(not set(cores[rank]).isdisjoint(cores[peers.rank]) for rank in neighbours)
+        count = max(count // rivals, 1)
 
     if kind != "cpu":
         offers = peers.gather(_CALL, _gpu_offer(index, neighbours.index(peers.rank)))
@@ -54,9 +54,19 @@ def take_seat(peers: Peers, device: str, threads: int | None, needed: int, what:
         if peers.rank == 0 and any(offer["present"] for offer in offers):
             logging.getLogger("fheaccel").warning("Running on the CPU: %s.", problem)
 
-    total, shared = sum(needs[rank] for rank in neighbours), f"{what} on {len(neighbours)} ranks"
-    peers.together(_CALL, lambda: devices.require_memory("cpu", total, shared))
-    return Seat("cpu", count, devices.host_memory() // len(neighbours))
+    total = sum(needs[rank] for rank in neighbours)
+    room = devices.host_memory(needed / total if total else 1.0)
+
+    def require_room() -> None:
+        if needed > room:
+            raise DeviceError(
+                f"{what} would take {format_bytes(needed)} of memory on this rank and "
+                f"{format_bytes(total)} on its host, which leaves it {format_bytes(room)}; use "
+                "more hosts, or keyswitch='broadcast', which holds each key only once"
+            )
+
+    peers.together(_CALL, require_room)
+    return Seat("cpu", count, room)
 
 
 def link(peers: Peers, ring: native.Ring) -> native.Communicator | None:
@@ -72,10 +82,9 @@ def link(peers: Peers, ring: native.Ring) -> native.Communicator | None:
 
 
 def _host() -> str:
-    """Equal for ranks that share memory and cores, even from different containers."""
-    with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text()
-    return socket.gethostname()
+    """A container has a name and a memory limit of its own; two hosts may have one name."""
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    return socket.gethostname() + (boot.read_text() if boot.exists() else "")
 
 
 def _gpu_offer(index: int | None, position: int) -> dict[str, Any]:

@@ -128,17 +128,19 @@ class Watchdog:
 
     def _judge(self) -> None:
         limit, beats = round(self.timeout / self._tick), self._beats
-        waited = stalled = 0
+        waited = stalled = broken = 0
         for _ in self._ticks(self._stopped):
             before, beats = beats, self._beats
             fresh = [new != old for new, old in zip(beats, before, strict=True)]
             self._silence = [0 if f else t + 1 for f, t in zip(fresh, self._silence, strict=True)]
             try:
                 self._state = self._own_state()
-            except DeviceError:
-                self._state = _WAITING
+            except DeviceError as error:
+                self._state, broken = _WAITING, broken + 1
                 if dead := self._silent(_SUSPICIOUS_TICKS):
                     self.lose(dead)
+                elif broken > _SUSPICIOUS_TICKS + 2:
+                    self.fail(f"rank {self.rank} failed: {error}")
             working = any(beat.endswith(_WORKING) for beat in itertools.compress(beats, fresh))
             waited = waited + 1 if self._state == _WAITING else 0
             stalled = stalled + 1 if waited and not working else 0
