@@ -130,15 +130,20 @@ def network(group, device, kind, batch=1, dataflows=DATAFLOWS):
         block = Residual(nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU())
         model = nn.Sequential(nn.Conv2d(2, 4, 3, 2, 1), block, nn.Flatten(), nn.Linear(64, 32))
         shape = 2, 8, 8
+    elif kind == "encoder":
+        # Two ciphertexts of heads, and three in the feed-forward layer.
+        model = nn.TransformerEncoderLayer(64, 8, 80, activation="gelu", batch_first=True)
+        shape = 16, 64
     else:
         # Four ciphertexts in the middle, and two at each end.
         layers = nn.Conv2d(4, 8, 3, padding=1), nn.SiLU(), nn.Conv2d(8, 4, 1)
         model, shape = nn.Sequential(*layers), (4, 16, 16)
     samples = torch.randn(32, *shape)
-    params = fa.Params.ckks(depth, bootstrap=kind == "residual", **SMALL)
+    deep, max_value = kind in ("residual", "encoder"), 2**14 if kind == "encoder" else 64
+    params = fa.Params.ckks(depth, bootstrap=deep, max_value=max_value, **SMALL)
     # Every rank compiles for itself.
     program = fa.compile(model.eval(), samples, batch=batch, ranks=group.size, params=params)
-    assert (program.bootstraps > 0) == (kind == "residual")
+    assert (program.bootstraps > 0) == deep
     inputs = samples[: 2 * batch - 1]
     return serve(
         group, device, program, [inputs], model(inputs).detach().numpy(), dataflows, tolerance
@@ -159,6 +164,32 @@ def test_a_transform_is_one_broadcast_and_two_aggregations(size, device):
 @pytest.mark.parametrize("size", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in SIZES[1:])])
 def test_a_small_residual_network(size, device):
     run_ranks(size, network, device, "residual")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_small_encoder_layer(size, device):
+    traffic = run_ranks(size, network, device, "encoder", 1, ["ring", "auto"])[0]
+    assert size == 1 or traffic["auto"]["move"]["calls"] > 5
+
+
+def resuming(group, device):
+    def function(x):
+        return sum(fa.streams(lambda i: x.rotate(i + 1) ** 4, 2)) * x
+
+    program = fa.compile(function, [0.5] * 8, ranks=group.size, params=fa.Params.ckks(3, **SMALL))
+    client = on_rank_0(group, lambda: fa.Client(program.spec, insecure=True))
+    server = fa.Server(program, client and client.evaluation_keys(), device, group=group)
+    x, snapshots = client and client.encrypt([[0.5] * 8, [0.25] * 8]), []
+    whole = residues(server(x))
+    assert np.array_equal(residues(server._resume(x, lambda *_: 0, None, snapshots.append)), whole)
+    assert len({(len(each.results), each.step) for each in snapshots}) >= 4
+    for snapshot in snapshots:
+        assert np.array_equal(residues(server._resume(x, lambda *_: 0, snapshot, repr)), whole)
+
+
+def test_a_run_on_ranks_resumes_from_each_of_its_snapshots(device):
+    run_ranks(3, resuming, device)
 
 
 @pytest.mark.parametrize("size", [2, 3, 8])

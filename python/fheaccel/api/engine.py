@@ -29,6 +29,8 @@ class Engine:
     def _scatter(self, x: Value, team: Team) -> Value:
         """This rank's limbs of a value that every rank has whole."""
         ev = self._evaluator
+        if self._peers.rank not in team:
+            return replace(x, data=None)
         own = teams.share(ev.basis_of(x), team, self._peers.rank)
         return moved(replace(x, data=[half.select(own) for half in x.data]), ev.ring)
 

@@ -51,6 +51,7 @@ class Program:
             levels,
             outputs,
             self._keys,
+            self._graph.tokens,
             self._ranks,
             self._peak_bytes(Policy(self._ranks, streams=False), 1, 0),
         )
@@ -122,6 +123,7 @@ class Program:
         limbs = sum(2 * len(params._chain.basis(params._levels[s.level].bits)) for s in ends)
         return (
             _PROCESS_BYTES
+            + needs.model_bytes
             + self._key_bytes_in_use(needs.ledger, rank)
             + needs.ledger.plaintext_bytes(rank, recurring=True)
             + needs.working_bytes
@@ -139,8 +141,9 @@ def compile(
 ) -> Program:
     """Compiles a `torch.nn.Module`, or a function of ciphertexts, to run encrypted.
 
-    `calibration` is a batch of typical inputs, or a tuple of batches for several inputs; it fixes
-    shapes and ranges. `batch` is the number of samples to plan for, which on several `ranks` run
+    `calibration` is a batch of typical inputs, a tuple of batches for several inputs, or for a
+    Hugging Face encoder its tokenizer's padded batch; it fixes shapes and ranges.
+    `batch` is the number of samples to plan for, which on several `ranks` run
     side by side. Without `params`, the fastest ones with 128-bit security are chosen.
     """
     if as_integer(batch, "batch") < 1:
@@ -160,5 +163,5 @@ def compile(
         raise CompileError(f"cannot compile {type(model).__name__}; give a module or a function")
     params, placement = planning.plan(graph, params)
     # By its contents, so that ranks which each compile the model have the same program.
-    program_id = digest([params, graph.inputs, graph.outputs, placement])
+    program_id = digest([params, graph.inputs, graph.outputs, graph.tokens, placement])
     return Program(params, program_id, graph, placement, int(batch), ranks)

@@ -15,8 +15,11 @@ from fheaccel.api.client import Client, EncryptedBatch
 from fheaccel.api.keyset import EvaluationKeys
 from fheaccel.api.program import Program
 from fheaccel.api.secret import PublicKey, SecretKey
+from fheaccel.api.snapshot import Snapshot
 from fheaccel.api.spec import Spec
+from fheaccel.circuits.correlation import Skew
 from fheaccel.compiler import graph, matrix, placement
+from fheaccel.compiler.token_input import TokenInput
 from fheaccel.core import container, devices, keys
 from fheaccel.core.arrays import Array
 from fheaccel.core.chain import Basis, Chain, Level
@@ -34,6 +37,7 @@ _RECORDS: dict[str, Any] = {
     for record in (
         *filter(dataclasses.is_dataclass, _PUBLIC),
         *(Chain, Level, Value, keys.KeyShape, matrix.Factor, matrix.FactoredMatrix),
+        *(matrix.RowMatrix, Skew, TokenInput, Snapshot),
         *(graph.Graph, graph.Node, graph.Port, *graph.Operation.__args__),
         *(placement.Placement, placement.Step),
     )
@@ -55,7 +59,7 @@ def holds_secret(obj: Any) -> bool:
 
 
 def encode(obj: Any, verb: str) -> Encoded:
-    if not isinstance(obj, _PUBLIC):
+    if not isinstance(obj, (*_PUBLIC, Snapshot)):
         names = ", ".join(kind.__name__ for kind in _PUBLIC)
         raise InputError(f"cannot {verb} {type(obj).__name__}; {verb} takes one of {names}")
     params = (
@@ -76,7 +80,7 @@ def decode(source: Source) -> Any:
         decoded = _Reader(source).decode(source.contents["object"])
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
         raise source.damaged(f"its contents are malformed ({error})") from error
-    if not isinstance(decoded, _PUBLIC):
+    if not isinstance(decoded, (*_PUBLIC, Snapshot)):
         raise source.damaged("it holds nothing that can be loaded")
     return decoded
 
@@ -144,7 +148,8 @@ class _Writer:
                 stored, kind = np.stack([array.real, array.imag]), "complex-array"
             else:
                 stored, kind = array, "array"
-            dtype = "float64" if stored.dtype.kind == "f" else stored.dtype.name
+            is_wide = stored.dtype.kind == "f" and stored.dtype != np.float32
+            dtype = "float64" if is_wide else stored.dtype.name
             name = self._tensor(dtype, stored.shape, lambda: stored)
             self._arrays[id(array)] = array, {"type": kind, "tensor": name}
         return self._arrays[id(array)][1]

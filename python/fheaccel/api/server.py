@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import chain
 
 from fheaccel.api.client import EncryptedBatch
 from fheaccel.api.engine import Engine
 from fheaccel.api.group import Group
 from fheaccel.api.keyset import EvaluationKeys, require_same_secret
 from fheaccel.api.program import Program
+from fheaccel.api.snapshot import Snapshot
 from fheaccel.api.startup import MAKE_ONCE, Startup, everywhere, require_on_rank_0, resolve_group
 from fheaccel.api.values import Progress, no_progress
-from fheaccel.compiler.executor import Ports, execute
+from fheaccel.compiler.executor import Execution, Ports, execute
 from fheaccel.core import teams
 from fheaccel.core.dataflows import AUTO
 from fheaccel.core.digest import digest
@@ -20,6 +22,8 @@ from fheaccel.core.errors import MismatchError
 from fheaccel.core.ranks.seating import take_seat
 from fheaccel.schemes.ckks.evaluator import Value
 from fheaccel.schemes.ckks.plaintexts import Plaintexts
+
+_SNAPSHOTS = 50  # For each sample, at most.
 
 
 class Server(Engine):
@@ -102,6 +106,45 @@ class Server(Engine):
                 results += [[[next(whole) for _ in port] for port in ports] for ports, _ in held]
         report(1.0, "done")
         return replace(inputs, _samples=tuple(results), _is_result=True)
+
+    def _resume(
+        self,
+        inputs: EncryptedBatch | None,
+        progress: Progress,
+        snapshot: Snapshot | None,
+        keep: Callable[[Snapshot], None],
+    ) -> EncryptedBatch:
+        """As a call, but from rank 0's snapshot if it has one, and making new ones on the way."""
+        inputs, ev, team = self._agreed(inputs), self._evaluator, self._teams[0]
+        assert team == ev.team, "samples that run side by side cannot pause together"
+        placement, elapsed = self._program._placement, self._program._needs().elapsed
+        blank = Snapshot(inputs.params, digest(inputs))
+        state: Snapshot = self._group.broadcast(snapshot or blank)
+        if state.inputs != blank.inputs:
+            raise MismatchError("the checkpoint is of other inputs; give another folder")
+
+        def observe(index: int, values: Mapping[int, Value]) -> None:
+            done = len(state.results) + elapsed[index] / max(elapsed[-1], 1)
+            progress(done / len(inputs), placement.steps[index].node.name)
+
+        def pause(index: int, values: Mapping[int, Value]) -> None:
+            nonlocal state
+            if elapsed[index] - elapsed[state.step] >= elapsed[-1] / _SNAPSHOTS:
+                whole = self._gather([(x, execution.teams[i]) for i, x in values.items()])
+                keep(
+                    state := replace(state, step=index, live=tuple(zip(values, whole, strict=True)))
+                )
+
+        with self._peers.in_step():
+            for sample in inputs._samples[len(state.results) :]:
+                execution = Execution(ev, placement)
+                live = state.live or zip(chain(*placement.inputs), chain(*sample), strict=True)
+                values = {i: self._scatter(x, execution.teams[i]) for i, x in live}
+                ports = execution.run(values, observe, state.step, pause)
+                result = [self._gather([(x, team) for x in port]) for port in ports]
+                keep(state := replace(blank, results=(*state.results, result)))
+        progress(1.0, "done")
+        return replace(inputs, _samples=state.results, _is_result=True)
 
     def _agreed(self, own: EncryptedBatch | None) -> EncryptedBatch:
         def check() -> None:

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from fheaccel.api.values import as_numbers
 from fheaccel.compiler.graph import Port
+from fheaccel.compiler.token_input import TokenInput
 from fheaccel.core import keys
-from fheaccel.core.arrays import Array
+from fheaccel.core.arrays import Array, as_numbers
 from fheaccel.core.errors import InputError, RangeError
 from fheaccel.core.params import Params
 
@@ -29,6 +29,7 @@ class Spec:
     _input_levels: tuple[tuple[int, ...], ...]
     _outputs: tuple[Port, ...]
     _keys: keys.KeyPlan
+    _tokens: TokenInput | None
     _ranks: int
     _peak_bytes: int
 
@@ -40,6 +41,8 @@ class Spec:
 
     def _pack(self, inputs: Sequence[Any]) -> tuple[list[Array], bool]:
         """Each port's slots, and whether the inputs had a batch dimension."""
+        if self._tokens is not None:
+            inputs = self._tokens.prepare(inputs, self._inputs[0].shape)
         if len(inputs) == 1 and len(self._inputs) > 1 and isinstance(inputs[0], tuple | list):
             inputs = inputs[0]
         if len(inputs) != len(self._inputs):

@@ -11,9 +11,9 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from fheaccel.api.operators import Operators
-from fheaccel.api.values import as_integer, as_numbers
+from fheaccel.api.values import as_integer
 from fheaccel.compiler import graph
-from fheaccel.core.arrays import Array, next_power_of_two
+from fheaccel.core.arrays import Array, as_numbers, next_power_of_two
 from fheaccel.core.errors import CompileError, FheError, InputError
 
 # Each value, given or computed, may be this many times the largest that it is on the examples.

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fheaccel.core.arrays import Array
+from fheaccel.core.arrays import Array, as_numbers
 from fheaccel.core.errors import InputError, RangeError
 
 _MAX_RANKS = 1024
@@ -19,32 +19,6 @@ Progress: TypeAlias = Callable[[float, str], None]
 
 def no_progress(fraction: float, name: str) -> None:
     pass
-
-
-def as_numbers(values: Any, what: str) -> Array:
-    """A finite float64 or complex128 copy of a number, a sequence, an array or a tensor."""
-    try:
-        array = np.asarray(_without_tensors(values))
-        if array.dtype.kind == "O" and all(isinstance(x, numbers.Real) for x in array.flat):
-            array = array.astype(np.float64)
-    except (ValueError, TypeError, OverflowError, RuntimeError) as error:
-        raise InputError(f"{what} must be a rectangular array of numbers: {error}") from error
-    if array.dtype.kind not in "biufc":
-        raise InputError(f"{what} must be numbers, not {type(values).__name__} of {array.dtype}")
-    if array.size == 0:
-        raise InputError(f"{what} is empty; give at least one number")
-    if not np.isfinite(array).all():
-        raise InputError(f"{what} contains NaN or infinity; replace those with finite numbers")
-    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
-
-
-def _without_tensors(values: Any) -> Any:
-    if hasattr(values, "detach"):
-        values = values.detach().cpu().resolve_conj()
-        return (values if values.is_complex() else values.double()).numpy()
-    if isinstance(values, list | tuple) and values and hasattr(values[0], "detach"):
-        return [_without_tensors(item) for item in values]
-    return values
 
 
 def as_vector(values: Any, slots: int, what: str) -> Array:

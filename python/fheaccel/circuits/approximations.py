@@ -88,3 +88,23 @@ def fit(function: Callable[[Reals], Reals], tolerance: float) -> Reals:
     series: Reals = spectrum[: degree + 1].copy()
     series[0] /= 2
     return series
+
+
+def power_ratio(levels: int, tolerance: float) -> float:
+    """The widest ratio of inputs that `inverse_power` covers within this relative error."""
+    return 1 / math.tanh(math.acosh(1 / tolerance) / (2 << levels)) ** 2
+
+
+@cache
+def inverse_power(exponent: float, levels: int, ratio: float) -> Reals:
+    """x^-exponent for x from 1 to `ratio`, mapped onto [-1, 1]. The exponent is at most 1.
+
+    Interpolation at Chebyshev's nodes has the least relative error there is for 1 / x, and a
+    smaller one for its roots. The array is shared, and so read-only.
+    """
+    count = 1 << levels
+    nodes = np.cos(np.pi * (np.arange(count) + 0.5) / count)
+    series: Reals = fft.dct((1 + (ratio - 1) * (nodes + 1) / 2) ** -exponent) / count
+    series[0] /= 2
+    series.setflags(write=False)
+    return series

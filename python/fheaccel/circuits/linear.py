@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from functools import lru_cache
 
 import numpy as np
 
@@ -16,7 +17,12 @@ _GIANT_COST = 3
 
 
 def schedule(matrix: Matrix, recurring: bool = False) -> Schedule:
-    offsets = np.array(matrix.offsets)
+    return Schedule(matrix, *_steps(matrix.offsets), recurring)
+
+
+@lru_cache(maxsize=256)
+def _steps(diagonals: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[GiantStep, ...]]:
+    offsets = np.array(diagonals)
 
     def cost(babies: Array) -> int:
         giants = offsets - babies
@@ -30,11 +36,11 @@ def schedule(matrix: Matrix, recurring: bool = False) -> Schedule:
     babies = min(splits, key=cost).tolist()
 
     terms: dict[int, list[tuple[int, int]]] = defaultdict(list, {0: []})
-    for index, (offset, baby) in enumerate(zip(matrix.offsets, babies, strict=True)):
+    for index, (offset, baby) in enumerate(zip(diagonals, babies, strict=True)):
         terms[offset - baby].append((index, baby))
     order = sorted(terms, key=lambda rotation: (rotation < 0, rotation))
     giants = tuple(GiantStep(rotation, tuple(terms[rotation])) for rotation in order)
-    return Schedule(matrix, tuple(sorted({*babies} - {0})), giants, recurring)
+    return tuple(sorted({*babies} - {0})), giants
 
 
 def multiply(ev: Evaluator, x: Value, plan: Schedule, level: Level) -> Value:

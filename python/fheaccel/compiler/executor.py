@@ -23,24 +23,35 @@ _MOST_OPERANDS = 4
 
 def execute(ev: Evaluator, placement: Placement, inputs: Ports, observe: Observer) -> Ports:
     """The inputs and the results are on the evaluator's whole team."""
-    return _Execution(ev, placement).run(inputs, observe)
+    values = dict(zip(_flat(placement.inputs), _flat(inputs), strict=True))
+    return Execution(ev, placement).run(values, observe)
 
 
-class _Execution:
+class Execution:
     def __init__(self, ev: Evaluator, placement: Placement) -> None:
         self._ev, self._placement, self._steps = ev, placement, placement.steps
-        self._teams = [ev.stream_team(step.node.stream) for step in self._steps]
+        self.teams = [ev.stream_team(step.node.stream) for step in self._steps]
         self._values: dict[int, Value] = {}  # On the teams that made them,
         self._copies: dict[int, dict[Team, Value]] = defaultdict(dict)  # and on others.
 
-    def run(self, inputs: Ports, observe: Observer) -> Ports:
+    def run(
+        self,
+        values: Mapping[int, Value],
+        observe: Observer,
+        start: int = 0,
+        pause: Observer | None = None,
+    ) -> Ports:
+        """From step `start`, with the values that are alive there. `pause` is called at the steps
+        that a run could start from, and where stopping all the ranks holds up no stream."""
         ev, placement, steps = self._ev, self._placement, self._steps
-        self._values |= zip(_flat(placement.inputs), _flat(inputs), strict=True)
+        self._values |= values
         last_use = {i: at for at, step in enumerate(steps) for i in step.node.inputs}
         last_use |= dict.fromkeys(_flat(placement.outputs), len(steps))
-        for phase in self._phases():
-            self._fetch((i, self._teams[at]) for at in phase for i in steps[at].node.inputs)
+        for phase in self._phases(start):
+            self._fetch((i, self.teams[at]) for at in phase for i in steps[at].node.inputs)
             for batch in self._batches(phase):
+                if pause and (batch[0] == phase.start or not steps[batch[0]].node.stream):
+                    pause(batch[0], self._values)
                 for index in batch:
                     observe(index, self._values)
                 self._compute(batch)
@@ -53,11 +64,11 @@ class _Execution:
         lowest = ev.params._levels[0]
         return [[ev.lower(self._on(i, ev.team), lowest) for i in p] for p in placement.outputs]
 
-    def _phases(self) -> Iterator[range]:
+    def _phases(self, first: int) -> Iterator[range]:
         """Runs of steps in which no stream waits for another. Everything moves between them, since
         a rank that stopped to send in the middle of its stream would hold up the receiver's."""
-        first, streams = 0, [step.node.stream for step in self._steps]
-        for index, step in enumerate(self._steps):
+        streams = [step.node.stream for step in self._steps]
+        for index, step in enumerate(self._steps[first:], first):
             if any(i >= first and streams[i] != streams[index] for i in step.node.inputs):
                 yield range(first, index)
                 first = index
@@ -78,13 +89,13 @@ class _Execution:
         return (
             self._ev.policy.batching
             and all(operations.is_turn(each.node.operation) for each in (first, step))
-            and (first.level, self._teams[batch[0]]) == (step.level, self._teams[index])
+            and (first.level, self.teams[batch[0]]) == (step.level, self.teams[index])
             and step.node.inputs[0] not in batch
             and len({self._steps[i].node.inputs for i in (*batch, index)}) <= _MOST_OPERANDS
         )
 
     def _compute(self, batch: list[int]) -> None:
-        step, team = self._steps[batch[0]], self._teams[batch[0]]
+        step, team = self._steps[batch[0]], self.teams[batch[0]]
         if operations.is_turn(step.node.operation):
             nodes = (self._steps[i].node for i in batch)
             turns = [(self._on(node.inputs[0], team), node.operation) for node in nodes]
@@ -99,14 +110,14 @@ class _Execution:
         missing = [
             (i, team)
             for i, team in dict.fromkeys(wanted)
-            if team != self._teams[i] and team not in self._copies[i]
+            if team != self.teams[i] and team not in self._copies[i]
         ]
-        arrived = self._ev.move([(self._values[i], self._teams[i], team) for i, team in missing])
+        arrived = self._ev.move([(self._values[i], self.teams[i], team) for i, team in missing])
         for (i, team), value in zip(missing, arrived, strict=True):
             self._copies[i][team] = value
 
     def _on(self, index: int, team: Team) -> Value:
-        return self._values[index] if team == self._teams[index] else self._copies[index][team]
+        return self._values[index] if team == self.teams[index] else self._copies[index][team]
 
 
 def _flat(ports: Sequence[Sequence[_T]]) -> Iterator[_T]:

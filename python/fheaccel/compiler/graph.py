@@ -7,7 +7,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from fheaccel.compiler.matrix import FactoredMatrix
+from fheaccel.circuits.correlation import Skew
+from fheaccel.compiler.matrix import FactoredMatrix, RowMatrix
+from fheaccel.compiler.token_input import TokenInput
 from fheaccel.core.arrays import Array, Plain, Reals
 
 
@@ -56,7 +58,15 @@ class SumRotations:
 class Linear:
     """From `matrix.columns` slots to `matrix.rows` slots. Takes one level."""
 
-    matrix: FactoredMatrix
+    matrix: FactoredMatrix | RowMatrix | Skew
+
+
+@dataclass(frozen=True, eq=False)
+class Correlate:
+    """A product of two matrices for each head, as in circuits.correlation. Takes two levels."""
+
+    skew: Skew
+    transposed: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +97,7 @@ Operation: TypeAlias = (
     | Conjugate
     | SumRotations
     | Linear
+    | Correlate
     | Polynomial
     | Bootstrap
 )
@@ -103,6 +114,8 @@ class Node:
     name: str  # The user's name for the layer, for progress and errors.
     is_complex: bool = False
     stream: Stream = ()
+    # Levels that the inputs should have, because what follows is a poor place to bootstrap.
+    reserve: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,6 +148,7 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     inputs: list[Port] = field(default_factory=list)
     outputs: list[Port] = field(default_factory=list)
+    tokens: TokenInput | None = None  # For a model of sequences: what comes before its ports.
 
     def add(self, node: Node) -> int:
         self.nodes.append(node)

@@ -131,3 +131,41 @@ class FactoredMatrix:
             return offsets, entries.row, entries.data
         # A wide matrix leaves partial sums in the slots congruent to their row.
         return offsets, (entries.col - offsets) & (self.columns - 1), entries.data
+
+
+@dataclass(frozen=True, eq=False)
+class RowMatrix:
+    """One dense matrix applied to every run of `period` slots, such as a token's features.
+
+    Its diagonals repeat, so they encode to a few KiB a limb. A rotation carries values into the
+    neighbouring run, which is why there are up to twice as many as it has columns.
+    """
+
+    weight: Array
+    period: int
+    rows: int  # The slots.
+
+    @property
+    def columns(self) -> int:
+        return self.rows
+
+    @cached_property
+    def offsets(self) -> tuple[int, ...]:
+        present = np.flatnonzero(self._by_diagonals().any(axis=1))
+        return tuple((present - len(self.weight) + 1).tolist()) or (0,)
+
+    def diagonals(self) -> Array:
+        rows = self._by_diagonals()[np.array(self.offsets) + len(self.weight) - 1]
+        return np.pad(rows.astype(np.float64), [(0, 0), (0, self.period - len(self.weight))])
+
+    def apply(self, batch: Array) -> Array:
+        runs = batch.reshape(-1, self.period)
+        result = np.zeros_like(runs)
+        result[:, : len(self.weight)] = runs[:, : self.weight.shape[1]] @ self.weight.T
+        return result.reshape(batch.shape)
+
+    def _by_diagonals(self) -> Array:
+        outputs, inputs = self.weight.shape
+        padded = np.pad(self.weight, [(0, 0), (outputs - 1, outputs - 1)])
+        windows = np.lib.stride_tricks.sliding_window_view(padded, outputs + inputs - 1, axis=1)
+        return np.asarray(windows.diagonal())

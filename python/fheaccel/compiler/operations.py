@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from fheaccel.circuits import bootstrap, linear, polynomial
+from fheaccel.circuits import bootstrap, correlation, linear, polynomial
 from fheaccel.compiler import graph
 from fheaccel.core.arrays import Plain
 from fheaccel.core.errors import RangeError
@@ -27,6 +27,8 @@ def depth(operation: graph.Operation) -> int:
             return 0 if isinstance(weight, float) and weight.is_integer() else 1
         case graph.Multiply() | graph.Linear():
             return 1
+        case graph.Correlate():
+            return 2
         case graph.Polynomial(stages):
             return sum(map(polynomial.depth, stages))
     return 0
@@ -61,6 +63,10 @@ def run(ev: Evaluator, operation: graph.Operation, inputs: Sequence[Value], leve
             if operation not in _schedules:
                 _schedules[operation] = linear.schedule(matrix)
             return linear.multiply(ev, x, _schedules[operation], output)
+        case graph.Correlate(skew, transposed):
+            if isinstance(ev, Simulator):
+                return correlation.simulate(ev, x, others[0], skew, transposed, levels)
+            return correlation.correlate(ev, x, others[0], skew, transposed, levels)
         case graph.Polynomial(stages, times_input):
             return polynomial.compose(ev, x, stages, levels, times_input)
     raise AssertionError(f"{operation} has no circuit")

@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 from fheaccel.compiler import graph, operations
-from fheaccel.compiler.matrix import FactoredMatrix
 from fheaccel.compiler.placement import Placement, Step
 from fheaccel.core.params import Params
 
@@ -79,8 +78,12 @@ def _keys(step: Step) -> Hashable:
             return "relinearise"
         case graph.Rotate() | graph.Conjugate():
             return (operations.steps_of(operation),)
-        case graph.SumRotations(steps) | graph.Linear(FactoredMatrix(offsets=steps)):
+        case graph.SumRotations(steps):
             return frozenset(steps)
+        case graph.Linear(matrix):
+            return frozenset(matrix.offsets)
+        case graph.Correlate(skew, transposed):
+            return skew, transposed
         case graph.Bootstrap():
             return "bootstrap", step.node.slots
     return None

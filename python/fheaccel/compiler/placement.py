@@ -2,7 +2,8 @@
 
 A state is the level of each value that is still needed. A chain of layers or of residual blocks
 has few enough states for the search to be exact, and with a few more branches it keeps the most
-promising ones. A wide graph has too many, and bootstraps each value as late as it can.
+promising ones. A wide graph has too many, and bootstraps each value as late as it can, or where a
+node reserves the levels of what follows it.
 """
 
 from __future__ import annotations
@@ -87,7 +88,8 @@ class _Search:
             changes[made] += 1
             changes[last] -= 1
         widest = max(itertools.accumulate(changes))
-        self._has_choices = params.bootstrap and widest <= _MOST_LIVE_VALUES
+        guided = any(node.reserve for node in graph.nodes)
+        self._has_choices = params.bootstrap and widest <= _MOST_LIVE_VALUES and not guided
 
     def run(self) -> list[tuple[int, ...]]:
         """For each node, the inputs to bootstrap."""
@@ -137,7 +139,7 @@ class _Search:
             return range(top - depth + 1)
         available = [live[i] for i in node.inputs]
         if self._params.bootstrap:
-            available = [top if level < depth else level for level in available]
+            available = [top if level < max(depth, node.reserve) else level for level in available]
         return range(max(min(available) - depth, 0), min(available) - depth + 1)
 
     def _prune(self, reached: dict[_State, _Path]) -> dict[_State, _Path]:

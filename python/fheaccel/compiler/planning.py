@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from fheaccel.compiler import operations
 from fheaccel.compiler.executor import execute
 from fheaccel.compiler.graph import Bootstrap, Graph
+from fheaccel.compiler.matrix import RowMatrix
 from fheaccel.compiler.ordering import order_by_keys
 from fheaccel.compiler.placement import Placement, place, total_depth
 from fheaccel.compiler.rotation_sums import fuse_rotation_sums
@@ -31,6 +32,7 @@ class Needs:
     ledger: Ledger
     elapsed: tuple[float, ...]  # The cost of all before each step, and last of all the steps.
     working_bytes: int  # Of one rank.
+    model_bytes: int  # Of the weights that are stored whole.
 
 
 def plan(graph: Graph, params: Params | None) -> tuple[Params, Placement]:
@@ -68,7 +70,9 @@ def measure(
     inputs = [[Value(None, params._levels[s.level], s.node.slots) for s in port] for port in steps]
     execute(recorder, placement, inputs, observe)
     working_bytes = ledger.scratch_bytes + (max(live_limbs) * 4 << params.log_n)
-    return Needs(ledger, (*elapsed, ledger.cost), working_bytes)
+    matrices = {schedule.matrix for schedule, _, _ in ledger.matrices}
+    model_bytes = sum(each.weight.nbytes for each in matrices if isinstance(each, RowMatrix))
+    return Needs(ledger, (*elapsed, ledger.cost), working_bytes, model_bytes)
 
 
 def _steps(graph: Graph, params: Params) -> Placement:

@@ -22,7 +22,14 @@ from fheaccel.core.arrays import Array
 from fheaccel.core.errors import FileError
 
 FORMAT_VERSION = 1
-_DTYPES = {"int8": "I8", "int32": "I32", "int64": "I64", "uint32": "U32", "float64": "F64"}
+_DTYPES = {
+    "int8": "I8",
+    "int32": "I32",
+    "int64": "I64",
+    "uint32": "U32",
+    "float32": "F32",
+    "float64": "F64",
+}
 
 
 @dataclass(frozen=True)

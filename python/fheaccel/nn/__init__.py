@@ -2,6 +2,7 @@
 
 `tracing` imports the module as a `network`, `fusion` merges its linear layers, `calibration`
 measures their ranges, `layout` places tensors in slots and `lowering` writes the graph.
+Transformers, whose tensors are rows of tokens, take the same steps in `tokens`.
 """
 
 from __future__ import annotations
@@ -9,7 +10,8 @@ from __future__ import annotations
 import torch
 
 from fheaccel.compiler.graph import Graph
-from fheaccel.core.errors import ParameterError
+from fheaccel.core.errors import CompileError, ParameterError
+from fheaccel.nn import export, tokens
 from fheaccel.nn.calibration import calibrate, read_batches
 from fheaccel.nn.fusion import fuse
 from fheaccel.nn.layout import choose_layouts
@@ -29,6 +31,16 @@ def lower(model: torch.nn.Module, calibration: object, max_slots: int = 32768) -
     """
     if not isinstance(max_slots, int) or max_slots < 1 or max_slots & (max_slots - 1):
         raise ParameterError(f"max_slots must be a power of two, not {max_slots!r}")
+    if not isinstance(model, torch.nn.Module):
+        raise CompileError(f"the model is a {type(model).__name__}; pass a torch.nn.Module")
+    if tokens.is_hugging_face(model, calibration):
+        return tokens.lower_encoder(model, calibration, max_slots)
     batches = read_batches(calibration)
-    network = fuse(trace(model, [batch.shape[1:] for batch in batches]))
+    examples = tokens.examples(batches)
+    program = export.export(model, examples)
+    if tokens.suits(program, batches):
+        return tokens.lower(program, batches, max_slots)
+    if not all(example.is_floating_point() for example in examples):
+        program = export.export(model, [example.float() for example in examples])
+    network = fuse(trace(program, [batch.shape[1:] for batch in batches]))
     return write_graph(network, choose_layouts(network, max_slots), calibrate(network, batches))

@@ -56,7 +56,7 @@ def _power(build: Builder, x: Operand, exponent: Operand) -> Operand:
     return power(int(exponents[0])) if exponents[0] else build.weighted_sum((x, 0), (1, 1))
 
 
-def _silu(x: Reals) -> Reals:
+def silu(x: Reals) -> Reals:
     return np.asarray(x * special.expit(x))
 
 
@@ -66,6 +66,10 @@ def _gelu(x: Reals) -> Reals:
 
 def _gelu_by_tanh(x: Reals) -> Reals:
     return np.asarray(x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2)
+
+
+def gelu(approximate: str = "none") -> Callable[[Reals], Reals]:
+    return _gelu_by_tanh if approximate == "tanh" else _gelu
 
 
 def _sigmoid(build: Builder, x: Value) -> Value:
@@ -127,10 +131,8 @@ CONVERTERS: dict[str, Callable[..., Any]] = {
     "pow": _power,
     "square": lambda build, x: build.product(x, x),
     "relu": lambda build, x: build.activation(x, relu),
-    "silu": lambda build, x: build.activation(x, _silu),
-    "gelu": lambda build, x, approximate="none": build.activation(
-        x, _gelu_by_tanh if approximate == "tanh" else _gelu
-    ),
+    "silu": lambda build, x: build.activation(x, silu),
+    "gelu": lambda build, x, approximate="none": build.activation(x, gelu(approximate)),
     "tanh": lambda build, x: build.activation(x, np.tanh),
     "sigmoid": _sigmoid,
     **_all("dropout feature_dropout alpha_dropout feature_alpha_dropout", _dropout),

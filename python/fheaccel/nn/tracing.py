@@ -1,20 +1,17 @@
-"""From a PyTorch module to a network, through torch.export."""
+"""From an exported module to a network."""
 
 from __future__ import annotations
 
-import copy
 import operator
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
 
 from fheaccel.core.errors import CompileError
-from fheaccel.nn import aten
+from fheaccel.nn import aten, export
 from fheaccel.nn.builder import SAMPLES, Builder, MixesSamples, Unsupported
 from fheaccel.nn.network import Layer, Network, Shape, Source, Value
 
@@ -22,47 +19,10 @@ from fheaccel.nn.network import Layer, Network, Shape, Source, Value
 _UNKNOWN = object()
 
 
-def trace(model: torch.nn.Module, shapes: Sequence[Shape]) -> Network:
+def trace(program: ExportedProgram, shapes: Sequence[Shape]) -> Network:
     """Raises one CompileError that lists every unsupported layer."""
-    if not isinstance(model, torch.nn.Module):
-        raise CompileError(f"the model is a {type(model).__name__}; pass a torch.nn.Module")
     with torch.no_grad():
-        return _Importer(_export(model, shapes)).run(shapes)
-
-
-def _export(model: torch.nn.Module, shapes: Sequence[Shape]) -> ExportedProgram:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # They concern PyTorch's own kernels and internals.
-            private = _evaluation_copy(model)
-            tensors = (*private.parameters(), *private.buffers())
-            dtype = next((t.dtype for t in tensors if t.is_floating_point()), torch.float32)
-            examples = tuple(torch.zeros(SAMPLES, *shape, dtype=dtype) for shape in shapes)
-            exported = torch.export.export(private, examples, strict=False)
-            # An empty table keeps every operation whole, but rewrites those that work in place.
-            program: ExportedProgram = exported.run_decompositions({})
-            return program
-    except Exception as error:  # The model's own code runs here, and may raise anything.
-        reason = str(error).strip().partition("\n")[0]
-        raise CompileError(
-            f"torch.export cannot trace {type(model).__name__} on {SAMPLES} samples of shape "
-            f"{' and '.join(map(str, shapes))} ({type(error).__name__}: {reason}); check that the "
-            "calibration data fits the model and has a batch dimension, that the model takes any "
-            "batch size, and that it never branches on a tensor's values"
-        ) from error
-
-
-def _evaluation_copy(model: torch.nn.Module) -> torch.nn.Module:
-    # Pruning and weight_norm leave computed tensors on a module, which deepcopy refuses.
-    computed = {
-        id(attribute): attribute.detach().clone()
-        for module in model.modules()
-        for attribute in vars(module).values()
-        if isinstance(attribute, torch.Tensor) and not attribute.is_leaf
-    }
-    private = copy.deepcopy(model, computed).cpu()
-    private.eval()
-    return private
+        return _Importer(program).run(shapes)
 
 
 class _Importer:
@@ -75,26 +35,16 @@ class _Importer:
         self._refusals: dict[str, str] = {}
 
     def run(self, shapes: Sequence[Shape]) -> Network:
-        program, signature = self._program, self._program.graph_signature
-        nodes = list(program.graph.nodes)
-        stored = {**program.state_dict, **program.constants}
-        for node, spec in zip(nodes, signature.input_specs, strict=False):
-            if spec.kind == InputKind.USER_INPUT:
-                shape = shapes[len(self._network.layers)]
-                self._results[node] = self._network.add(Layer(Source(), (), shape, node.name))
-            else:
-                self._results[node] = stored.get(spec.target or "")
-        for node in nodes:
+        inputs, self._results = export.placeholders(self._program)
+        for node, shape in zip(inputs, shapes, strict=True):
+            self._results[node] = self._network.add(Layer(Source(), (), shape, node.name))
+        for node in self._program.graph.nodes:
             if node.op == "call_function":
                 self._results[node] = self._call(node)
         if self._refusals:
             lines = (f"\n  {layer}: {cure}" for layer, cure in self._refusals.items())
             raise CompileError("these layers cannot run encrypted:" + "".join(lines))
-        outputs: list[Any] = [
-            self._results.get(result)
-            for result, output in zip(nodes[-1].args[0], signature.output_specs, strict=True)
-            if output.kind == OutputKind.USER_OUTPUT
-        ]
+        outputs: list[Any] = [self._results.get(node) for node in export.results(self._program)]
         if not outputs or not all(isinstance(output, Value) for output in outputs):
             raise CompileError(
                 "the model returns something that is not a tensor computed from its input; "
@@ -111,12 +61,12 @@ class _Importer:
         try:
             return self._convert(node, args, kwargs)
         except Unsupported as refusal:
-            self._refusals.setdefault(_describe(node), str(refusal))
+            self._refusals.setdefault(export.describe(node), str(refusal))
             # Carry on with stand-ins, to find the other refusals too.
             return fx.node.map_aggregate(node.meta.get("val"), self._stand_in) or _UNKNOWN
 
     def _convert(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
-        operation = _operation(node)
+        operation = export.operation_of(node)
         example: Any = node.meta.get("val")
         if operation.startswith("_assert"):
             return None
@@ -147,7 +97,7 @@ class _Importer:
             raise Unsupported(aten.NOT_REAL)
         if first.shape[:1] != (SAMPLES,):
             raise MixesSamples
-        build = Builder(self._network, _name(node), node.target, tuple(first.shape[1:]))
+        build = Builder(self._network, export.name_of(node), node.target, tuple(first.shape[1:]))
         return aten.CONVERTERS[operation](build, *args, **kwargs)
 
     def _stand_in(self, example: Any) -> Any:
@@ -158,24 +108,3 @@ class _Importer:
         if example.shape[:1] != (SAMPLES,):
             return _UNKNOWN
         return self._network.add(Layer(Source(), (), tuple(example.shape[1:]), "refused"))
-
-
-def _operation(node: fx.Node) -> str:
-    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
-
-
-def _stock_module(node: fx.Node) -> tuple[str, str | None]:
-    """The path of the innermost module around a call, and its type if it is one of PyTorch's."""
-    path, kind = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", ""))
-    return path, kind.rpartition(".")[2] if kind.startswith("torch.nn.") else None
-
-
-def _name(node: fx.Node) -> str:
-    path, kind = _stock_module(node)
-    if path and kind:
-        return path
-    return f"{path}.{_operation(node)}".lstrip(".")
-
-
-def _describe(node: fx.Node) -> str:
-    return f"{_name(node)} ({_stock_module(node)[1] or 'function ' + _operation(node)})"

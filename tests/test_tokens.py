@@ -1,0 +1,231 @@
+"""Transformers and their layers, simulated and encrypted, against PyTorch."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from numpy.polynomial.chebyshev import chebval
+from torch import nn
+from torch.nn import functional
+
+import fheaccel as fa
+from fheaccel.circuits import approximations
+
+SHALLOW = fa.Params.ckks(9, log_n=10, max_value=2**14, insecure=True)
+DEEP = fa.Params.ckks(14, log_n=10, max_value=2**14, bootstrap=True, insecure=True)
+
+
+class Function(nn.Module):
+    """`function(layers, *inputs)`, with dense layers of these shapes."""
+
+    def __init__(self, function, *shapes):
+        super().__init__()
+        self.function, self.layers = function, nn.ModuleList(nn.Linear(*s) for s in shapes)
+
+    def forward(self, *inputs):
+        return self.function(self.layers, *inputs)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def encrypted(program, inputs, device):
+    client = fa.Client(program.spec, insecure=True)
+    server = fa.Server(program, client.evaluation_keys(), device)
+    return client.decrypt(server(client.encrypt(*inputs)))
+
+
+def check(model, inputs, device, params=DEEP, tolerance=5e-3):
+    """On two samples that calibration has not seen."""
+    program = fa.compile(model.eval(), tuple(x[2:] for x in inputs), params=params)
+    unseen = [x[:2] for x in inputs]
+    expected = model(*unseen).detach().numpy()
+    errors = [
+        np.abs(result - expected).max()
+        for result in (program.simulate(*unseen), encrypted(program, unseen, device))
+    ]
+    assert max(errors) < tolerance * np.abs(expected).max()
+    assert 1 / 4 < errors[0] / errors[1] < 4
+    return program
+
+
+def heads(x, count):
+    return x.unflatten(-1, (count, -1)).transpose(1, 2)
+
+
+@pytest.mark.parametrize("tokens, width, count", [(16, 12, 3), (4, 16, 1), (7, 64, 4), (32, 40, 5)])
+def test_products_of_encrypted_matrices(tokens, width, count, device):
+    def scores(layers, x):
+        return heads(layers[0](x), count) @ heads(x, count).transpose(2, 3)
+
+    def both(layers, x):
+        return (scores(layers, x) @ heads(layers[1](x), count)).transpose(1, 2).flatten(2)
+
+    for function in scores, both:
+        model = Function(function, (width, width), (width, width))
+        check(model, [torch.randn(20, tokens, width)], device, SHALLOW, 1e-4)
+
+
+def by_hand(layers, x):
+    centred = (x := layers[0](x)) - x.mean(-1, keepdim=True)
+    return centred / torch.sqrt(centred.pow(2).mean(-1, keepdim=True) + 1e-5)
+
+
+LAYERS = {
+    "LayerNorm": lambda: nn.Sequential(nn.Linear(24, 70), nn.LayerNorm(70), nn.Linear(70, 5)),
+    "RMSNorm": lambda: nn.RMSNorm(24),
+    "LayerNorm by hand": lambda: Function(by_hand, (24, 24)),
+    "softmax": lambda: nn.Sequential(nn.Linear(24, 70), nn.Softmax(-1)),
+    "reciprocal": lambda: Function(lambda _, x: x / (x * x + 0.3)),
+    "inverse square root": lambda: Function(lambda _, x: torch.rsqrt(x.square() + 0.1)),
+    "GELU, tanh and sigmoid": lambda: Function(
+        lambda f, x: f[1](functional.gelu(3 * f[0](x))).tanh() + x.softmax(-1).sigmoid(),
+        (24, 100),
+        (100, 24),
+    ),
+    "the mean over tokens": lambda: Function(
+        lambda f, x: f[0](functional.layer_norm(x, [24]).mean(1)), (24, 3)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer(name, device):
+    check(LAYERS[name](), [torch.randn(60, 13, 24)], device)
+
+
+def test_a_model_without_tokens_is_one_of_a_single_token(device):
+    model = nn.Sequential(nn.Linear(9, 20), nn.LayerNorm(20), nn.Linear(20, 4), nn.Softmax(1))
+    check(model, [torch.randn(60, 9)], device)
+
+
+@pytest.mark.parametrize("sharpness", [1, 40])
+def test_attention_weights_by_hand_with_a_mask(sharpness, device):
+    def weights(layers, x, mask):
+        scores = heads(layers[0](x), 2) @ heads(layers[1](x), 2).transpose(2, 3)
+        scores = scores * sharpness / math.sqrt(8)
+        return scores.masked_fill(mask[:, None, None] == 0, -math.inf).softmax(-1)
+
+    mask = (torch.arange(16) < torch.randint(1, 17, (200, 1))).long()
+    check(Function(weights, (16, 16), (16, 16)), [torch.randn(200, 16, 16), mask], device)
+
+
+@pytest.mark.parametrize("options", [{"activation": "gelu", "norm_first": True}, {}])
+def test_a_stock_transformer_encoder(options, device):
+    layer = nn.TransformerEncoderLayer(24, 3, 50, batch_first=True, **options)
+    model = nn.TransformerEncoder(layer, 1, enable_nested_tensor=False)
+    assert check(model, [torch.randn(60, 10, 24)], device).bootstraps > 0
+
+
+def test_a_stock_encoder_with_its_padding_mask(device):
+    model = Function(lambda f, x, padding: f[0](x, src_key_padding_mask=padding))
+    model.layers.append(nn.TransformerEncoderLayer(16, 2, 16, activation="gelu", batch_first=True))
+    padding = torch.arange(8) >= torch.randint(1, 9, (60, 1))
+    check(model, [torch.randn(60, 8, 16), padding], device)
+
+
+def small_encoder(kind, head="ForSequenceClassification"):
+    sizes = {"num_hidden_layers": 1, "hidden_size": 48, "num_attention_heads": 3}
+    sizes["hidden_dim" if kind == "DistilBert" else "intermediate_size"] = 80
+    config = getattr(transformers, f"{kind}Config")(vocab_size=50, initializer_range=0.2, **sizes)
+    return getattr(transformers, f"{kind}{head}")(config).eval()
+
+
+def text_batch(samples, tokens):
+    real = torch.arange(tokens) < torch.randint(2, tokens + 1, (samples, 1))
+    ids = torch.where(real, torch.randint(3, 50, real.shape), 1)
+    return {"input_ids": ids, "attention_mask": real.long()}
+
+
+@pytest.mark.parametrize("head", ["ForSequenceClassification", "Model"])
+@pytest.mark.parametrize("kind", ["Bert", "DistilBert", "Roberta"])
+def test_hugging_face_encoders(kind, head, device, tmp_path):
+    model = small_encoder(kind, head)
+    fa.save(fa.compile(model, text_batch(100, 12), params=DEEP), tmp_path / "program")
+    program, batch = fa.load(tmp_path / "program"), text_batch(1, 9)
+    expected = model(**batch)[0].detach().numpy()
+    real = batch["attention_mask"].numpy() > 0 if head == "Model" else slice(None)
+    for result in program.simulate(batch), encrypted(program, [batch], device):
+        assert np.abs(result[:, :9][real] - expected[real]).max() < 0.01
+
+
+@pytest.fixture(scope="module")
+def classifier():
+    torch.manual_seed(0)
+    return fa.compile(small_encoder("Bert"), text_batch(50, 12), params=DEEP)
+
+
+def test_a_pair_of_texts():
+    model, batch = small_encoder("Bert"), text_batch(60, 12)
+    batch["token_type_ids"] = (torch.arange(12) >= 5) * batch["attention_mask"]
+    program = fa.compile(model, batch, params=DEEP)
+    assert np.abs(program.simulate(batch) - model(**batch).logits.detach().numpy()).max() < 0.01
+
+
+def test_the_length_of_a_text_is_hidden(classifier):
+    client = fa.Client(classifier.spec, insecure=True)
+    short, long = (client.encrypt({"input_ids": [[5] * length]}) for length in (2, 12))
+    shapes = [[[(x.level, x.slots) for x in p] for p in b._samples[0]] for b in (short, long)]
+    assert shapes[0] == shapes[1] and len(shapes[0]) == 2
+
+
+@pytest.mark.parametrize(
+    "batch, message",
+    [
+        ({"input_ids": [[5] * 13]}, "has 13 tokens, and the program takes 12"),
+        ({"input_ids": [[5, 50]]}, "use the model's own tokenizer"),
+        ({"input_ids": [[5, 6], [7]]}, "pad them to one length"),
+        ({"input_ids": [[5, 6]], "attention_mask": [[0, 1]]}, "pad on the right"),
+        ({"input_ids": [[5, 6]], "token_type_ids": [[0, 2]]}, "token types run from 0 to 2"),
+        ("a text", "takes a tokenizer's batch"),
+    ],
+)
+def test_bad_text_is_refused(classifier, batch, message):
+    with pytest.raises(fa.FheError, match=message):
+        classifier.simulate(batch)
+
+
+def test_a_value_out_of_range_is_named_and_does_not_decrypt(device):
+    model = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 2))
+    calibration = torch.randn(50, 4, 16) * 0.05 + torch.linspace(-3, 3, 50).reshape(-1, 1, 1)
+    program, wild = fa.compile(model, calibration, params=DEEP), torch.randn(1, 4, 16)
+    with pytest.raises(fa.FheError, match="at 0, sample 0"):
+        program.simulate(wild)
+    with pytest.raises(fa.FheError, match="blown up"):
+        encrypted(program, [wild], device)
+
+
+def test_what_is_not_an_encoder_is_refused():
+    gpt = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2)
+    causal = small_encoder("Bert", "Model")
+    causal.config.is_decoder = True
+    attend = functional.scaled_dot_product_attention
+    tokens = torch.randn(4, 4, 8)
+    cases = [
+        (transformers.GPT2LMHeadModel(gpt), text_batch(2, 6), "not a text encoder"),
+        (transformers.GPT2Model(gpt), text_batch(2, 6), "cannot run encrypted"),
+        (causal, text_batch(2, 6), "not a text encoder"),
+        (small_encoder("Bert"), tokens, "takes a tokenizer's batch"),
+        (Function(lambda _, x: attend(x, x, x, is_causal=True)), tokens, "causal"),
+        (Function(lambda _, x: attend(x, x, x, torch.ones(4, 4))), tokens, "a bias"),
+        (nn.TransformerEncoderLayer(8, 2, 8), tokens, "batch_first=True"),
+        (Function(lambda _, x: x.softmax(1)), tokens, "mixes tokens"),
+        (Function(lambda _, x: x.reciprocal()), tokens, "must be positive"),
+    ]
+    for model, calibration, message in cases:
+        with pytest.raises(fa.FheError, match=message):
+            fa.compile(model, calibration, params=DEEP)
+
+
+@pytest.mark.parametrize("exponent", [0.5, 1.0])
+@pytest.mark.parametrize("levels, tolerance", [(2, 0.25), (6, 0.25), (4, 5e-4), (10, 5e-4)])
+def test_inverse_powers_keep_their_relative_error(exponent, levels, tolerance):
+    ratio = approximations.power_ratio(levels, tolerance)
+    t = np.cos(np.linspace(0, np.pi, 20001))
+    values = chebval(t, approximations.inverse_power(exponent, levels, ratio))
+    error = np.abs(values * (1 + (ratio - 1) * (t + 1) / 2) ** exponent - 1).max()
+    assert tolerance / 8 < error < tolerance * 1.001
