@@ -11,7 +11,8 @@ from typer.testing import CliRunner
 
 import fheaccel as fa
 from fheaccel import _native as native
-from fheaccel.cli import app, job, run
+from fheaccel.cli import app, job
+from fheaccel.cli import resnet as run
 from fheaccel.models import resnet
 
 

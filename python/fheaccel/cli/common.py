@@ -2,8 +2,10 @@
 
 import resource
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Annotated
 
 import typer
@@ -31,14 +33,22 @@ messages = Console(markup=False, highlight=False, soft_wrap=True, stderr=True)
 
 @contextmanager
 def progress_bar(title: str) -> Iterator[Progress]:
-    """A bar on a terminal, and a line for each tenth in a log."""
+    """A bar on a terminal. In a log, a line for each tenth, and at least one a minute."""
     if not messages.is_terminal:
-        tenths = set()
+        logged: list[tuple[float, float]] = []
 
         def log(fraction: float, name: str) -> None:
-            if int(10 * fraction) not in tenths:
-                tenths.add(int(10 * fraction))
-                messages.print(f"{title} {fraction:4.0%}  {name}")
+            now = time.monotonic()
+            if (
+                logged
+                and int(10 * fraction) == int(10 * logged[-1][0])
+                and now < logged[-1][1] + 60
+            ):
+                return
+            logged.append((fraction, now))
+            done, seconds = fraction - logged[0][0], now - logged[0][1]
+            left = timedelta(seconds=round(seconds / done * (1 - fraction))) if done > 0 else None
+            messages.print(f"{title} {fraction:4.0%}  {name}" + (f", {left} left" if left else ""))
 
         yield log
         return
@@ -50,7 +60,7 @@ def progress_bar(title: str) -> Iterator[Progress]:
         bars.TimeRemainingColumn(),
         bars.TextColumn("{task.description}", markup=False),
     )
-    with bars.Progress(*columns, console=messages) as bar:
+    with bars.Progress(*columns, console=messages, speed_estimate_period=600) as bar:
         task = bar.add_task("", total=1.0)
         yield lambda fraction, name: bar.update(task, completed=fraction, description=name)
 

@@ -7,7 +7,9 @@ from typing import Any, TypeVar
 
 from fheaccel import Client, Program, Server
 from fheaccel.api.group import Group
+from fheaccel.api.values import no_progress
 from fheaccel.cli import common
+from fheaccel.cli.checkpoint import Checkpoint
 from fheaccel.cli.common import progress_bar
 from fheaccel.core import dataflows, devices
 from fheaccel.core.arrays import Array
@@ -47,25 +49,37 @@ class Job:
     def on_rank_0(self, step: Callable[[], _T]) -> _T | None:
         return self.group._peers.together("run", step if self.group.rank == 0 else lambda: None)
 
-    def run(self, program: Program, inputs: Array) -> Outcome:
+    def run(self, program: Program, inputs: Any, checkpoint: Checkpoint | None = None) -> Outcome:
         """On rank 0, while the others `assist`."""
+        recall = checkpoint.recall if checkpoint else lambda _, make: make()
         start = time.perf_counter()
-        client = Client(program.spec)
+        client = recall("client", lambda: Client(program.spec))
         with progress_bar("keys") as progress:
-            server = self._server(program, client._keys_on_demand(progress))
+            if checkpoint:
+                keys = recall("keys", lambda: client.evaluation_keys(progress=progress))
+            else:
+                keys = client._keys_on_demand(progress)
+            server = self._server(program, keys)
+        del keys
         key_seconds = time.perf_counter() - start
 
-        encrypted = client.encrypt(inputs)
+        encrypted = recall("inputs", lambda: client.encrypt(inputs))
         start = time.perf_counter()
         with progress_bar("layers") as progress:
-            answer = server(encrypted, progress=progress)
+            if checkpoint:
+                answer = server._resume(encrypted, progress, checkpoint.latest(), checkpoint.keep)
+            else:
+                answer = server(encrypted, progress=progress)
         times = {"seconds": time.perf_counter() - start, "key_seconds": key_seconds}
-        figures = times | self._figures(server)
+        figures = times | self._figures(server) | _describe(program)
         return Outcome(client.decrypt(answer), figures)
 
-    def assist(self) -> None:
+    def assist(self, with_checkpoint: bool = False) -> None:
         server = self._server(None, None)
-        server(None)
+        if with_checkpoint:
+            server._resume(None, no_progress, None, lambda _: None)
+        else:
+            server(None)
         self._figures(server)
 
     def _server(self, program: Program | None, keys: Any) -> Server:
@@ -81,3 +95,13 @@ class Job:
             "keyswitch": self._keyswitch,
             "traffic": server._traffic(),
         }
+
+
+def _describe(program: Program) -> dict[str, Any]:
+    params = program.params
+    return {
+        "bootstraps": program.bootstraps,
+        "levels": params.depth,
+        "log_n": params.log_n,
+        "log_pq": params.log_pq,
+    }

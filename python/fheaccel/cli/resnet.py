@@ -1,4 +1,4 @@
-"""`fheaccel run`: a model, encrypted, beside PyTorch."""
+"""`fheaccel run resnet20`: images classified encrypted, beside PyTorch."""
 
 import json
 from dataclasses import dataclass
@@ -20,8 +20,6 @@ from fheaccel.core.arrays import Array
 from fheaccel.core.dataflows import AUTO
 from fheaccel.core.errors import FheError
 
-app = typer.Typer(help="Run a model encrypted, beside PyTorch.", no_args_is_help=True)
-
 _TOP_CLASSES = 3
 
 
@@ -34,7 +32,6 @@ class _Task:
     classes: tuple[str, ...]
 
 
-@app.command()
 def resnet20(
     images: Annotated[
         list[Path] | None,
@@ -97,7 +94,7 @@ def _prepare(
 
 def _report(task: _Task, outcome: Outcome, as_json: bool) -> None:
     rows = list(zip(task.paths, outcome.results, task.expected, strict=True))
-    max_error, params = float(np.abs(outcome.results - task.expected).max()), task.program.params
+    max_error = float(np.abs(outcome.results - task.expected).max())
     if as_json:
         report = {
             "images": [
@@ -112,10 +109,6 @@ def _report(task: _Task, outcome: Outcome, as_json: bool) -> None:
             ],
             **outcome.figures,
             "max_error": max_error,
-            "bootstraps": task.program.bootstraps,
-            "levels": params.depth,
-            "log_n": params.log_n,
-            "log_pq": params.log_pq,
         }
         print(json.dumps(report, indent=2))
         return

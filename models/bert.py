@@ -1,0 +1,119 @@
+"""Hugging Face encoders, and the text that they are calibrated on. Loading one imports PyTorch."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fheaccel.core.arrays import Array
+from fheaccel.core.errors import CompileError, InputError
+
+DEFAULT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+MOST_TOKENS = 128
+
+_USUAL_TOKENS = (32, 64, MOST_TOKENS)
+_CALIBRATION_TEXT = Path(__file__).parent / "assets" / "calibration.txt"
+_MOST_OWN_TEXTS = 512
+_RANDOM_TEXTS = 8
+
+
+@dataclass(frozen=True)
+class Encoder:
+    model: Any
+    tokenizer: Any
+
+    @staticmethod
+    def load(name: str) -> Encoder:
+        """With its sequence-classification head if it has one, and otherwise bare."""
+        import transformers
+
+        library: Any = transformers
+        library.logging.set_verbosity_error()
+        library.logging.disable_progress_bar()
+        try:
+            config = library.AutoConfig.from_pretrained(name)
+            kinds = config.architectures or []
+            is_encoder = type(config) in library.MODEL_FOR_MASKED_LM_MAPPING
+            if not is_encoder or config.is_encoder_decoder or getattr(config, "is_decoder", False):
+                raise CompileError(
+                    f"{name} is a {config.model_type} model; only text encoders such as BERT, "
+                    "DistilBERT and RoBERTa are supported"
+                )
+            classifies = any(kind.endswith("ForSequenceClassification") for kind in kinds)
+            auto = library.AutoModelForSequenceClassification if classifies else library.AutoModel
+            tokenizer = library.AutoTokenizer.from_pretrained(name, padding_side="right")
+            return Encoder(auto.from_pretrained(name).float().eval(), tokenizer)
+        except CompileError:
+            raise
+        except Exception as error:  # The hub, the network and each file format have their own.
+            reason = str(error).strip().partition("\n")[0].rstrip(".")
+            raise InputError(
+                f"cannot load the model {name!r} ({reason}); check its name and the network, or "
+                "give a folder that holds it"
+            ) from error
+
+    @property
+    def labels(self) -> list[str] | None:
+        if not type(self.model).__name__.endswith("ForSequenceClassification"):
+            return None
+        return [label for _, label in sorted(self.model.config.id2label.items())]
+
+    def tokenise(self, texts: Sequence[str], tokens: int | None) -> dict[str, Array]:
+        """Padded to `tokens`, by default the least usual count that fits. Nothing is cut."""
+        least = len(self._ids([""])[0])
+        if tokens is not None and not least <= tokens <= MOST_TOKENS:
+            raise InputError(f"tokens is {tokens}; use a number from {least} to {MOST_TOKENS}")
+        ids = self._ids(texts)
+        longest = max(map(len, ids))
+        tokens = tokens or next((n for n in _USUAL_TOKENS if n >= longest), MOST_TOKENS)
+        if longest > tokens:
+            cure = "shorten it" + (f", or use {longest} tokens" if longest <= MOST_TOKENS else "")
+            raise InputError(f"a text has {longest} tokens, and the program takes {tokens}; {cure}")
+        return self._padded(ids, tokens)
+
+    def calibration_batch(self, tokens: int, own: Sequence[str] = ()) -> dict[str, Array]:
+        """The same on every call, so the ranges found with it reveal nothing about an input.
+
+        It has the shipped lines, runs of them that fill all the tokens, random tokens, and evenly
+        spaced ones of the user's own texts.
+        """
+        lines = _CALIBRATION_TEXT.read_text(encoding="utf-8").splitlines()
+        runs = [" ".join(lines[first : first + 12]) for first in range(0, len(lines), 12)]
+        sample = itertools.islice(own, 0, None, -(-len(own) // _MOST_OWN_TEXTS) or 1)
+        ids = self._ids(["", *lines, *runs, *sample], truncation=True, max_length=tokens)
+        random, (first, *_, last) = np.random.default_rng(0), ids[0] * 2
+        for length in np.linspace(0, max(tokens - 2, 0), _RANDOM_TEXTS + 1, dtype=int)[1:]:
+            ids.append([first, *random.integers(len(self.tokenizer), size=length), last][:tokens])
+        return self._padded(ids, tokens)
+
+    def run(self, batch: dict[str, Array]) -> Array:
+        """PyTorch's logits, or its last hidden state."""
+        import torch
+
+        with torch.no_grad():
+            outputs = self.model(**{name: torch.from_numpy(x) for name, x in batch.items()})
+        return np.asarray(outputs[0].numpy())
+
+    def _ids(self, texts: Sequence[str], **options: Any) -> list[list[int]]:
+        try:
+            encoded = [text.encode().decode() for text in texts]
+        except UnicodeError:
+            raise InputError("a text is not valid UTF-8; check the terminal's encoding") from None
+        return list(self.tokenizer(encoded, **options)["input_ids"])
+
+    def _padded(self, ids: Sequence[Sequence[int]], tokens: int) -> dict[str, Array]:
+        real = np.arange(tokens) < np.array([[len(row)] for row in ids])
+        padded = np.full(real.shape, self.tokenizer.pad_token_id or 0)
+        padded[real] = np.concatenate(ids)
+        return {"input_ids": padded, "attention_mask": real.astype(np.int64)}
+
+
+def least_cosine(ours: Array, theirs: Array) -> float:
+    """Among the tokens' hidden states."""
+    lengths = np.linalg.norm(ours, axis=-1) * np.linalg.norm(theirs, axis=-1)
+    return float(((ours * theirs).sum(axis=-1) / lengths).min())

@@ -1,0 +1,116 @@
+"""Texts from a file of lines, or from a column of a CSV or TSV file."""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import io
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+from fheaccel.core.errors import InputError
+
+_Table: TypeAlias = list[list[str]]
+
+_HEADINGS = ("text", "sentence", "review", "content", "comment", "message", "body", "tweet")
+_DELIMITERS = "\t,;|"
+_TITLE_ROWS = 10
+# The share of the rows that must have the same number of cells.
+_REGULAR = 0.8
+
+
+def load_texts(path: str | os.PathLike[str]) -> list[str]:
+    """A table's texts are in the column with a heading such as "text" or "sentence", and otherwise
+    in its longest. A file is a table if it is named .csv or .tsv, or has such a heading or tabs."""
+    content = re.sub(r"\Asep=.\n", "", _read(Path(path)))
+    named_table = Path(path).suffix.lower() in (".csv", ".tsv", ".tab")
+    tables = [table for delimiter in _DELIMITERS for table in _readings(content, delimiter)]
+    regular = [table for table in tables if _width(table) > 1 and _regularity(table) >= _REGULAR]
+    headed = [table for table in regular if _heading(table)]
+    tabbed = (
+        regular if named_table or content.count("\t") >= content.strip().count("\n") > 0 else []
+    )
+    if candidates := headed or tabbed:
+        texts = _column(max(candidates, key=_regularity))
+    else:
+        one_column = next(iter(_readings(content, "\0")), []) if named_table else []
+        texts = _column(one_column or [[line] for line in content.split("\n")])
+    texts = [text.strip() for text in texts if text.strip()]
+    if not any(letter.isalpha() for text in texts for letter in text):
+        raise InputError(f"found no text in {path}; give a line, or a row of a table, for each")
+    return texts
+
+
+def _read(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from error
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    elif data.count(0) > len(data) / 4:
+        encodings = ["utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"]
+    else:
+        encodings = ["utf-8-sig", "cp1252"]
+    for encoding in encodings:
+        try:
+            content = data.decode(encoding).rstrip("\x1a")
+        except UnicodeError:
+            continue
+        if not re.search(r"[\0-\x08]", content):
+            return re.sub(r"\r+\n|\r", "\n", content)
+    raise InputError(f"{path} is not a text file; save it as plain text, CSV or TSV in UTF-8")
+
+
+def _readings(content: str, delimiter: str) -> list[_Table]:
+    """With quoting if that parses, and without: many TSV files have stray quotation marks."""
+    csv.field_size_limit(max(csv.field_size_limit(), len(content)))
+    tables = []
+    for quoting in csv.QUOTE_MINIMAL, csv.QUOTE_NONE:
+        reader = csv.reader(
+            io.StringIO(content),
+            delimiter=delimiter,
+            quoting=quoting,
+            strict=True,
+            skipinitialspace=True,
+        )
+        try:
+            tables.append([row for row in reader if "".join(row).strip()])
+        except csv.Error:
+            continue
+    return [table for table in tables if table]
+
+
+def _width(table: _Table) -> int:
+    return Counter(map(len, table)).most_common(1)[0][0]
+
+
+def _regularity(table: _Table) -> float:
+    """Of the rows after any title."""
+    width = _width(table)
+    start = next(index for index, row in enumerate(table) if len(row) == width)
+    rows = table[start if start < min(_TITLE_ROWS, len(table) / 2) else 0 :]
+    return sum(len(row) == width for row in rows) / len(rows)
+
+
+def _heading(table: _Table) -> tuple[int, int] | None:
+    """Its row and its column."""
+    for index, row in enumerate(table[:_TITLE_ROWS]):
+        names = [cell.strip().lower().removesuffix("s") for cell in row]
+        if len(row) == _width(table) and (known := [name for name in _HEADINGS if name in names]):
+            return index, names.index(known[0])
+    return None
+
+
+def _column(table: _Table) -> Sequence[str]:
+    width = _width(table)
+    rows = [row for row in table if len(row) == width]
+    heading, column = _heading(table) or (
+        -1,
+        max(range(width), key=lambda i: sum(c.isalpha() for row in rows for c in row[i])),
+    )
+    return [row[column] for row in table[heading + 1 :] if len(row) > column]

@@ -1,0 +1,146 @@
+"""`fheaccel run bert`: text through a Hugging Face encoder, encrypted, beside PyTorch."""
+
+import json
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from rich.table import Table
+from rich.text import Text
+
+from fheaccel import Program, compile, distributed
+from fheaccel.api.group import DEFAULT_TIMEOUT
+from fheaccel.cli import common
+from fheaccel.cli.checkpoint import Checkpoint
+from fheaccel.cli.common import messages, results
+from fheaccel.cli.job import Job, Outcome
+from fheaccel.core.arrays import Array
+from fheaccel.core.dataflows import AUTO
+from fheaccel.core.digest import digest
+from fheaccel.core.errors import FheError
+from fheaccel.models import bert as encoders
+from fheaccel.models.texts import load_texts
+
+
+@dataclass(frozen=True)
+class _Task:
+    program: Program
+    checkpoint: Checkpoint | None
+    texts: list[str]
+    batch: dict[str, Array]
+    expected: Array
+    labels: list[str] | None  # Of a classifier.
+
+
+def bert(
+    texts: Annotated[list[str], typer.Argument(metavar="TEXT...", show_default=False)],
+    model: Annotated[
+        str, typer.Option(metavar="ID", help="A Hugging Face encoder's name, or its folder.")
+    ] = encoders.DEFAULT_MODEL,
+    tokens: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="The tokens that every text is padded to.",
+            show_default="32, 64 or 128, as the longest needs",
+        ),
+    ] = None,
+    calibration: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="More text to calibrate on: lines, CSV or TSV."),
+    ] = None,
+    checkpoint: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Keep the keys and the progress here, or resume them."),
+    ] = None,
+    device: common.DeviceOption = "auto",
+    threads: common.ThreadsOption = None,
+    keyswitch: common.KeyswitchOption = AUTO,
+    timeout: common.TimeoutOption = DEFAULT_TIMEOUT,
+    as_json: common.JsonOption = False,
+) -> None:
+    """Run a text encoder, by default a sentiment classifier, encrypted at 128-bit security.
+
+    Under torchrun, the ranks share the work.
+    """
+    job = Job(distributed.init(timeout), device, threads, keyswitch)
+    options = texts, model, tokens, calibration, checkpoint, job.group.size
+    task = job.on_rank_0(lambda: _prepare(*options))
+    if task is None:
+        job.assist(checkpoint is not None)
+    else:
+        _report(task, job.run(task.program, task.batch, task.checkpoint), as_json)
+
+
+def _prepare(
+    texts: list[str],
+    name: str,
+    tokens: int | None,
+    calibration: Path | None,
+    folder: Path | None,
+    ranks: int,
+) -> _Task:
+    if not (find_spec("torch") and find_spec("transformers")):
+        raise FheError(
+            'this needs PyTorch and Transformers; run pip install ".[models]" in the checkout'
+        )
+    own = load_texts(calibration) if calibration else []
+    encoder = encoders.Encoder.load(name)
+    batch = encoder.tokenise(texts, tokens)
+    count = batch["input_ids"].shape[1]
+    # Digests, so that the folder does not hold the texts in the clear.
+    job = {"texts": digest(texts), "weights": name, "tokens": count, "calibration": digest(own)}
+    checkpoint = Checkpoint(folder, job | {"ranks": ranks}) if folder else None
+
+    def make() -> Program:
+        messages.print(f"Compiling {name} for {count} tokens")
+        return compile(encoder.model, encoder.calibration_batch(count, own), ranks=ranks)
+
+    program = checkpoint.recall("program", make) if checkpoint else make()
+    messages.print(str(program))
+    # An input outside the calibrated ranges is found now, not after minutes of evaluation.
+    program.simulate(batch)
+    return _Task(program, checkpoint, texts, batch, encoder.run(batch), encoder.labels)
+
+
+def _report(task: _Task, outcome: Outcome, as_json: bool) -> None:
+    rows: list[dict[str, Any]] = []
+    masks = task.batch["attention_mask"]
+    for text, ours, theirs, real in zip(
+        task.texts, outcome.results, task.expected, masks, strict=True
+    ):
+        row: dict[str, Any] = {"text": text, "tokens": int(real.sum())}
+        if task.labels:
+            for prefix, logits in ("", ours), ("pytorch_", theirs):
+                row[f"{prefix}label"] = task.labels[logits.argmax()]
+                row[f"{prefix}logits"] = logits.tolist()
+        else:
+            ours, theirs = ours[real > 0], theirs[real > 0]
+            row |= {"cosine": encoders.least_cosine(ours, theirs), "hidden_state": ours.tolist()}
+        rows.append(row | {"max_error": float(np.abs(ours - theirs).max())})
+    max_error = max(row["max_error"] for row in rows)
+    if as_json:
+        figures = {"tokens": masks.shape[1], **outcome.figures, "max_error": max_error}
+        print(json.dumps({"texts": rows, **figures}, indent=2))
+        return
+    results.print(_table(rows, is_classifier=bool(task.labels)))
+    results.print(f"{outcome}; largest error {max_error:.4f}")
+
+
+def _table(rows: list[dict[str, Any]], is_classifier: bool) -> Table:
+    if is_classifier:
+        table = Table("text", "encrypted", "logits", "PyTorch", "logits")
+    else:
+        table = Table("text", "tokens", "least cosine with PyTorch's hidden states")
+    for row in rows:
+        cells = [str(row["tokens"]), f"{row.get('cosine', 0):.6f}"]
+        if is_classifier:
+            cells = []
+            for prefix in "", "pytorch_":
+                logits = " ".join(f"{logit:.3f}" for logit in row[f"{prefix}logits"])
+                cells += [row[f"{prefix}label"], logits]
+        table.add_row(*map(Text, [row["text"], *cells]))
+    return table
