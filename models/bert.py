@@ -47,6 +47,8 @@ class Encoder:
             classifies = any(kind.endswith("ForSequenceClassification") for kind in kinds)
             auto = library.AutoModelForSequenceClassification if classifies else library.AutoModel
             tokenizer = library.AutoTokenizer.from_pretrained(name, padding_side="right")
+            if len(tokenizer) <= len(tokenizer.all_special_ids):
+                raise OSError("it has no tokenizer; save one beside it")
             return Encoder(auto.from_pretrained(name).float().eval(), tokenizer)
         except CompileError:
             raise
@@ -62,6 +64,10 @@ class Encoder:
         if not type(self.model).__name__.endswith("ForSequenceClassification"):
             return None
         return [label for _, label in sorted(self.model.config.id2label.items())]
+
+    @property
+    def weights(self) -> list[Array]:
+        return [tensor.numpy() for tensor in self.model.state_dict().values()]
 
     def tokenise(self, texts: Sequence[str], tokens: int | None) -> dict[str, Array]:
         """Padded to `tokens`, by default the least usual count that fits. Nothing is cut."""
@@ -87,8 +93,9 @@ class Encoder:
         sample = itertools.islice(own, 0, None, -(-len(own) // _MOST_OWN_TEXTS) or 1)
         ids = self._ids(["", *lines, *runs, *sample], truncation=True, max_length=tokens)
         random, (first, *_, last) = np.random.default_rng(0), ids[0] * 2
+        ordinary = np.setdiff1d(range(len(self.tokenizer)), self.tokenizer.all_special_ids)
         for length in np.linspace(0, max(tokens - 2, 0), _RANDOM_TEXTS + 1, dtype=int)[1:]:
-            ids.append([first, *random.integers(len(self.tokenizer), size=length), last][:tokens])
+            ids.append([first, *random.choice(ordinary, length), last][:tokens])
         return self._padded(ids, tokens)
 
     def run(self, batch: dict[str, Array]) -> Array:

@@ -34,6 +34,8 @@ def load_texts(path: str | os.PathLike[str]) -> list[str]:
     tabbed = (
         regular if named_table or content.count("\t") >= content.strip().count("\n") > 0 else []
     )
+    if _is_heading(content.partition("\n")[0], alone=True):
+        headed = tabbed = []
     if candidates := headed or tabbed:
         texts = _column(max(candidates, key=_regularity))
     else:
@@ -97,20 +99,30 @@ def _regularity(table: _Table) -> float:
     return sum(len(row) == width for row in rows) / len(rows)
 
 
+def _is_heading(cell: str, alone: bool = False) -> bool:
+    words = [word.removesuffix("s") for word in re.split(r"[\s_-]+", cell.strip().lower())]
+    return len(words) <= (1 if alone else 2) and words[-1] in _HEADINGS
+
+
 def _heading(table: _Table) -> tuple[int, int] | None:
-    """Its row and its column."""
+    """Its row and its column. A label that recurs is no heading."""
     for index, row in enumerate(table[:_TITLE_ROWS]):
-        names = [cell.strip().lower().removesuffix("s") for cell in row]
-        if len(row) == _width(table) and (known := [name for name in _HEADINGS if name in names]):
-            return index, names.index(known[0])
+        named = [column for column, cell in enumerate(row) if _is_heading(cell)]
+        if len(row) == _width(table) and named:
+            column = max(named, key=lambda each: _wordiness(table, each))
+            is_prose = any(len(cell.split()) > 3 for cell in row)
+            recurs = sum(other[column : column + 1] == [row[column]] for other in table) > 1
+            if not (is_prose or recurs):
+                return index, column
     return None
 
 
+def _wordiness(table: _Table, column: int) -> tuple[int, int]:
+    cells = [row[column] for row in table if len(row) > column]
+    return sum(len(cell.split()) for cell in cells), sum(map(str.isalpha, "".join(cells)))
+
+
 def _column(table: _Table) -> Sequence[str]:
-    width = _width(table)
-    rows = [row for row in table if len(row) == width]
-    heading, column = _heading(table) or (
-        -1,
-        max(range(width), key=lambda i: sum(c.isalpha() for row in rows for c in row[i])),
-    )
+    longest = max(range(_width(table)), key=lambda column: _wordiness(table, column))
+    heading, column = _heading(table) or (-1, longest)
     return [row[column] for row in table[heading + 1 :] if len(row) > column]

@@ -39,6 +39,7 @@ def folders(tmp_path_factory):
     for head in "ForSequenceClassification", "Model":
         small_encoder("Bert", head).save_pretrained(root / head)
         tokenizer.save_pretrained(root / head)
+    small_encoder("Bert").save_pretrained(root / "no tokenizer")
     transformers.GPT2Config().save_pretrained(root / "decoder")
     return root
 
@@ -109,6 +110,7 @@ def test_an_interrupted_run_resumes_to_the_same_result(run, tmp_path, monkeypatc
         (["a", "--calibration=absent.txt"], "Model", "cannot read absent.txt"),
         (["\udcff"], "Model", "not valid UTF-8"),
         (["a"], "decoder", "is a gpt2 model"),
+        (["a"], "no tokenizer", "it has no tokenizer"),
         (["a"], "absent", "cannot load the model"),
     ],
 )
@@ -122,6 +124,9 @@ def test_bad_input_is_refused(run, arguments, model, message):
     [
         ("a.txt", "\n\n".join(TEXTS).encode()),
         ("a.txt", "\r\n".join(TEXTS).encode("utf-16")),
+        ("a.csv", "\n".join(["text", *TEXTS]).encode()),
+        ("a.tsv", "".join(f"comment\t{t}\n" for t in TEXTS).encode()),
+        ("a.tsv", "".join(f"{t}\t{'u' * 40}\n" for t in ["review_text", *TEXTS]).encode()),
         ("a.txt", "\r".join(TEXTS).encode("cp1252")),
         ("a.tsv", ("sentence\tlabel\n" + "".join(f"{t}\t1\n" for t in TEXTS)).encode()),
         ("a.txt", "".join(f"{i}\t{t}\n" for i, t in enumerate(TEXTS)).encode()),

@@ -79,6 +79,9 @@ LAYERS = {
     "LayerNorm": lambda: nn.Sequential(nn.Linear(24, 70), nn.LayerNorm(70), nn.Linear(70, 5)),
     "RMSNorm": lambda: nn.RMSNorm(24),
     "LayerNorm by hand": lambda: Function(by_hand, (24, 24)),
+    "RMSNorm by hand": lambda: Function(
+        lambda _, x: torch.arange(24.0) * torch.rsqrt(x.square().mean(-1, keepdim=True)) * x
+    ),
     "softmax": lambda: nn.Sequential(nn.Linear(24, 70), nn.Softmax(-1)),
     "reciprocal": lambda: Function(lambda _, x: x / (x * x + 0.3)),
     "inverse square root": lambda: Function(lambda _, x: torch.rsqrt(x.square() + 0.1)),
@@ -122,10 +125,35 @@ def test_a_stock_transformer_encoder(options, device):
 
 
 def test_a_stock_encoder_with_its_padding_mask(device):
-    model = Function(lambda f, x, padding: f[0](x, src_key_padding_mask=padding))
-    model.layers.append(nn.TransformerEncoderLayer(16, 2, 16, activation="gelu", batch_first=True))
-    padding = torch.arange(8) >= torch.randint(1, 9, (60, 1))
-    check(model, [torch.randn(60, 8, 16), padding], device)
+    layer = nn.TransformerEncoderLayer(16, 2, 16, activation="gelu", batch_first=True).eval()
+    x, padding = torch.randn(60, 8, 16), torch.arange(8) < torch.randint(0, 8, (60, 1))
+    program = fa.compile(layer, (x, padding), params=DEEP)
+    expected = layer(x[:2], src_key_padding_mask=padding[:2]).detach().numpy()
+    assert np.abs(encrypted(program, [x[:2], padding[:2]], device) - expected).max() < 0.01
+
+
+def test_a_mask_may_only_hide_tokens_from_attention():
+    def attend(x, mask):
+        return functional.scaled_dot_product_attention(x, x, x, mask[:, None])
+
+    cases = [
+        (lambda _, x, m: functional.layer_norm(x, [8])[:, 1] * m[:, 1:2], "uses the mask"),
+        (lambda _, x, m: attend(x, torch.arange(6) < m.sum(1, keepdim=True)), "restricted"),
+        (lambda _, x, m: (x @ x.mT).masked_fill(~m[:, None], 0.0) @ x, "very low value"),
+        (lambda _, x, m: (x @ x.mT + m[:, None]).softmax(-1) @ x, "a bias"),
+    ]
+    for function, message in cases:
+        with pytest.raises(fa.FheError, match=message):
+            fa.compile(Function(function), (torch.randn(4, 6, 8), torch.ones(4, 6, dtype=bool)))
+
+
+def test_a_head_that_reads_the_padding_is_refused():
+    class Pooling(transformers.BertModel):
+        def forward(self, **inputs):
+            return (super().forward(**inputs)[0].mean(1),)
+
+    with pytest.raises(fa.FheError, match="reads the padding"):
+        fa.compile(Pooling(small_encoder("Bert").config), text_batch(2, 6))
 
 
 def small_encoder(kind, head="ForSequenceClassification"):
@@ -181,6 +209,7 @@ def test_the_length_of_a_text_is_hidden(classifier):
         ({"input_ids": [[5, 6], [7]]}, "pad them to one length"),
         ({"input_ids": [[5, 6]], "attention_mask": [[0, 1]]}, "pad on the right"),
         ({"input_ids": [[5, 6]], "token_type_ids": [[0, 2]]}, "token types run from 0 to 2"),
+        ({"input_ids": [[5, 6]], "position_ids": [[1, 0]]}, "position_ids"),
         ("a text", "takes a tokenizer's batch"),
     ],
 )

@@ -91,9 +91,11 @@ def _prepare(
     encoder = encoders.Encoder.load(name)
     batch = encoder.tokenise(texts, tokens)
     count = batch["input_ids"].shape[1]
-    # Digests, so that the folder does not hold the texts in the clear.
-    job = {"texts": digest(texts), "weights": name, "tokens": count, "calibration": digest(own)}
-    checkpoint = Checkpoint(folder, job | {"ranks": ranks}) if folder else None
+    checkpoint = None
+    if folder:
+        job = {"texts": texts, "weights": encoder.weights, "calibration": own}
+        digests = {part: digest(value) for part, value in job.items()}
+        checkpoint = Checkpoint(folder, digests | {"tokens": count, "ranks": ranks})
 
     def make() -> Program:
         messages.print(f"Compiling {name} for {count} tokens")

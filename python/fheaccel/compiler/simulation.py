@@ -37,9 +37,10 @@ def _run(ev: Simulator, placement: Placement, inputs: Sequence[Array], first: in
         largest = np.abs(x.data).max(axis=1)
         if not (largest <= limit).all():
             sample = int(np.argmax(largest))
+            # A range that does not start at zero is mapped onto [-1, 1], so no ratio is given.
             raise RangeError(
-                f"at {node.name}, sample {first + sample} is {largest[sample] / limit:.3g} times "
-                "the largest value allowed; add inputs like it to the calibration data"
+                f"at {node.name}, sample {first + sample} is outside the range that calibration "
+                "found; add inputs like it to the calibration data"
             )
 
     def observe(index: int, values: Mapping[int, Value]) -> None:

@@ -26,6 +26,7 @@ class TokenInput:
     table: Array | None = None  # For text: a row for each token id,
     positions: Array | None = None  # one to add to it at each position,
     kinds: Array | None = None  # and one more for each token type, as in a pair of texts.
+    padding_id: int | None = None  # If it would shift the positions of the tokens after it.
 
     def prepare(self, inputs: Sequence[Any], shape: tuple[int, ...]) -> list[Array]:
         """From what the user gives to a batch, or one sample, for each port."""
@@ -35,6 +36,8 @@ class TokenInput:
             ids, kinds, real = read_text_batch(
                 inputs[0] if len(inputs) == 1 else inputs, self.count
             )
+            if (ids[real] == self.padding_id).any():
+                raise InputError("a text contains the model's padding token; remove it")
             rows = _look_up(self.table, ids, "ids") + self.positions
             if self.kinds is not None:
                 rows = rows + _look_up(self.kinds, kinds, "types")
@@ -80,6 +83,8 @@ def read_text_batch(batch: Any, count: int | None) -> list[Array]:
             f"a text model takes a tokenizer's batch, not {type(batch).__name__}; pass "
             "tokenizer(texts, padding=True)"
         )
+    if "position_ids" in batch:
+        raise InputError("position_ids are not supported; leave them out")
     ids = as_numbers(batch["input_ids"], "input_ids (pad them to one length)")
     kinds = as_numbers(batch.get("token_type_ids", 0 * ids), "token_type_ids")
     real = as_numbers(batch.get("attention_mask", np.ones(ids.shape)), "attention_mask") != 0

@@ -36,7 +36,7 @@ def lower(model: torch.nn.Module, calibration: object, max_slots: int = 32768) -
     if tokens.is_hugging_face(model, calibration):
         return tokens.lower_encoder(model, calibration, max_slots)
     batches = read_batches(calibration)
-    examples = tokens.examples(batches)
+    model, examples = tokens.with_mask_argument(model, batches), tokens.examples(batches)
     program = export.export(model, examples)
     if tokens.suits(program, batches):
         return tokens.lower(program, batches, max_slots)

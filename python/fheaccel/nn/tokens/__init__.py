@@ -21,11 +21,12 @@ from fheaccel.compiler.token_input import TokenInput, read_text_batch
 from fheaccel.core.arrays import Array
 from fheaccel.core.errors import CompileError
 from fheaccel.nn import export
+from fheaccel.nn.aten import FACTORIES
 from fheaccel.nn.builder import SAMPLES
 from fheaccel.nn.tokens import aten, tracing
 from fheaccel.nn.tokens.calibration import calibrate
 from fheaccel.nn.tokens.lowering import MARGIN, write_graph
-from fheaccel.nn.tokens.network import Network
+from fheaccel.nn.tokens.network import Network, SumTokens
 
 _IMAGE_OPERATIONS = ("conv", "pool", "batch_norm")
 
@@ -34,9 +35,15 @@ def examples(batches: Sequence[Array]) -> list[torch.Tensor]:
     """What to export a module on."""
     tensors = [torch.zeros(SAMPLES, *batch.shape[1:]) for batch in batches]
     if _has_mask(batches):
-        dtype = torch.bool if batches[1].dtype == bool else torch.int64
+        dtype = {"b": torch.bool, "f": torch.float32}.get(batches[1].dtype.kind, torch.int64)
         tensors[1] = tracing.probe_mask(batches[1].shape[1], dtype)
     return tensors
+
+
+def with_mask_argument(model: torch.nn.Module, batches: Sequence[Array]) -> torch.nn.Module:
+    """PyTorch's own encoders take a padding mask only by its keyword."""
+    is_stock = isinstance(model, torch.nn.TransformerEncoder | torch.nn.TransformerEncoderLayer)
+    return _Padded(model) if is_stock and _has_mask(batches) else model
 
 
 def suits(program: ExportedProgram, batches: Sequence[Array]) -> bool:
@@ -47,6 +54,8 @@ def suits(program: ExportedProgram, batches: Sequence[Array]) -> bool:
     for node in program.graph.nodes:
         if encrypted.intersection(node.all_input_nodes):
             operation = export.operation_of(node)
+            if operation in FACTORIES:
+                continue
             if any(part in operation for part in _IMAGE_OPERATIONS):
                 return False
             first, second, *_ = (
@@ -91,8 +100,16 @@ def lower_encoder(model: Any, calibration: object, max_slots: int) -> Graph:
         raise CompileError(f"the batch has {count} tokens, and the model takes at most {most}")
     inputs = torch.zeros(SAMPLES, count, table.shape[1]), tracing.probe_mask(count, torch.int64)
     network = tracing.trace(export.export(_Encoder(model), inputs), prefix="encoder.")
+    for layer in network.layers:
+        if isinstance(layer.operation, SumTokens) or not getattr(layer.operation, "masked", True):
+            raise CompileError(
+                f"{layer.name} reads the padding's hidden states, which differ from PyTorch's "
+                "here; read only real tokens, such as the first"
+            )
     positions, kinds = _take_positions(network), _token_types(model)
-    tokens = TokenInput(count, True, network.real_in_mask, table.copy(), positions, kinds)
+    tokens = TokenInput(
+        count, True, network.real_in_mask, table.copy(), positions, kinds, _uncounted_id(model)
+    )
     bound = 1.001 * sum(float(np.abs(x).max()) for x in (table, positions, kinds) if x is not None)
     return _write(network, tokens, [calibration], bound, max_slots)
 
@@ -107,8 +124,13 @@ class _Encoder(torch.nn.Module):
         return self.encoder(inputs_embeds=embeddings, attention_mask=mask)[0]
 
 
+class _Padded(_Encoder):
+    def forward(self, embeddings: torch.Tensor, mask: torch.Tensor) -> Any:
+        return self.encoder(embeddings, src_key_padding_mask=mask != 0)
+
+
 def _has_mask(batches: Sequence[Array]) -> bool:
-    if len(batches) != 2 or batches[0].ndim != 3 or batches[1].dtype.kind == "f":
+    if len(batches) != 2 or batches[0].ndim != 3:
         return False
     return bool(batches[1].shape == batches[0].shape[:2] and np.isin(batches[1], (0, 1)).all())
 
@@ -132,6 +154,19 @@ def _token_types(model: Any) -> Array | None:
         if isinstance(module, torch.nn.Embedding) and module.num_embeddings == count:
             return np.asarray((module.weight - module.weight[0]).detach().cpu().float().numpy())
     return None
+
+
+def _uncounted_id(model: Any) -> int | None:
+    """RoBERTa numbers its positions by counting the tokens other than this one."""
+    tables = (module for module in model.modules() if isinstance(module, torch.nn.Embedding))
+    return next(
+        (
+            t.padding_idx
+            for t in tables
+            if t is not model.get_input_embeddings() and t.padding_idx is not None
+        ),
+        None,
+    )
 
 
 def _write(

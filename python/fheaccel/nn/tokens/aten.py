@@ -81,6 +81,11 @@ def _matmul(call: Call, left: Any, right: Any) -> View:
     return _dense(call, left, _constant(right).T)
 
 
+def _add_product(call: Call, addend: Any, x: Any, y: Any, beta: float = 1, alpha: float = 1) -> Any:
+    product = _matmul(call, x, y) if alpha == 1 else _multiply(call, _matmul(call, x, y), alpha)
+    return _add(call, product, addend, beta) if beta else product
+
+
 def _attention(
     call: Call,
     query: Rows,
@@ -94,6 +99,8 @@ def _attention(
 ) -> Rows:
     if dropout_p:
         raise Unsupported(flat.RANDOM)
+    if enable_gqa and query.labels.shape[-3] != key.labels.shape[-3]:
+        raise Unsupported("its heads share keys; expand the keys and values to all the heads")
     pairs = views.pair_up(_rows(query), _rows(key), call.network, call.name)
     if is_causal:
         attn_mask = torch.ones(pairs.labels.shape[-2:], dtype=torch.bool).tril()
@@ -112,8 +119,8 @@ def _mask(call: Call, pairs: Pairs, mask: Any) -> Pairs:
 
 
 def _masked_fill(call: Call, x: View, mask: torch.Tensor, value: float) -> Pairs:
-    if not isinstance(x, Pairs):
-        raise Unsupported("only attention's scores can be masked")
+    if not isinstance(x, Pairs) or not (isinstance(value, float | int) and value <= views.HIDDEN):
+        raise Unsupported("only attention's scores can be masked, and only with a very low value")
     return _mask(call, x, torch.where(mask, value, 0.0))
 
 
@@ -156,7 +163,7 @@ def _add(call: Call, left: Any, right: Any, alpha: float = 1) -> View:
     right = right if alpha == 1 else _multiply(call, right, alpha)
     x, y = (left, right) if isinstance(left, View) else (right, left)
     if isinstance(x, Pairs):
-        return _mask(call, x, y)
+        return _mask(call, x, y.double() if isinstance(y, torch.Tensor) else y)
     if isinstance(y, View):
         *terms, labels = views.aligned(x, _rows(y))
         return Rows(call.add(layers.Sum(), *terms), labels)
@@ -243,8 +250,7 @@ def _all(names: str, converter: Callable[..., Any]) -> dict[str, Callable[..., A
 CONVERTERS: dict[str, Callable[..., Any]] = {
     "linear": _linear,
     **_all("matmul mm bmm", _matmul),
-    "addmm": lambda call, bias, x, weight: _add(call, _matmul(call, x, weight), bias),
-    "baddbmm": lambda call, bias, x, y: _add(call, _matmul(call, x, y), bias),
+    **_all("addmm baddbmm", _add_product),
     "scaled_dot_product_attention": _attention,
     "masked_fill": _masked_fill,
     **_all("softmax _softmax", _softmax),
@@ -271,7 +277,7 @@ CONVERTERS: dict[str, Callable[..., Any]] = {
     "dropout": _dropout,
     **_all("_to_copy alias clone contiguous detach to type_as", lambda call, x, *_, **__: x),
     **_all(
-        "_unsafe_view chunk expand flatten index index_select movedim narrow permute reshape "
+        "_unsafe_view chunk expand flatten index index_select movedim mT narrow permute reshape "
         "select slice split split_with_sizes squeeze t transpose unbind unflatten unsqueeze view",
         _rearrange,
     ),

@@ -21,8 +21,8 @@ from fheaccel.nn.tokens.network import Layer, Network, Source, Term
 
 def probe_mask(count: int, dtype: torch.dtype) -> torch.Tensor:
     """Stands in for a mask. What a model computes from it shows which tokens attention hides."""
-    lengths = torch.tensor([[count], [count // 2]])
-    return (torch.arange(count) < lengths).to(dtype)
+    with_holes = torch.arange(count) % 3 != 0
+    return torch.stack([torch.ones(count, dtype=torch.bool), with_holes]).to(dtype)
 
 
 def trace(program: ExportedProgram, prefix: str = "") -> Network:
@@ -36,10 +36,13 @@ def trace(program: ExportedProgram, prefix: str = "") -> Network:
     values |= {mask: probe_mask(network.count, mask.meta["val"].dtype) for mask in masks}
     probe = values[masks[0]].numpy() if masks else None
 
+    from_mask = set(masks)
     unread = {node: len(node.users) for node in program.graph.nodes}
     for node in program.graph.nodes:
         try:
             if node.op == "call_function":
+                if not from_mask.isdisjoint(node.all_input_nodes):
+                    _follow_mask(node, values, from_mask)
                 name = export.name_of(node).removeprefix(prefix)
                 with torch.no_grad():
                     values[node] = _run(node, Call(network, name, node.target, probe), values)
@@ -48,7 +51,7 @@ def trace(program: ExportedProgram, prefix: str = "") -> Network:
                 if not results or not all(isinstance(result, View) for result in results):
                     raise Unsupported("it is not a tensor computed from the input")
                 network.outputs += [views.output(result, network) for result in results]
-        except Unsupported as refusal:
+        except (Unsupported, RuntimeError, IndexError) as refusal:  # PyTorch runs the constants.
             layer = "the result" if node.op == "output" else export.describe(node)
             raise CompileError(
                 f"{layer.removeprefix(prefix)} cannot run encrypted: {refusal}"
@@ -60,6 +63,21 @@ def trace(program: ExportedProgram, prefix: str = "") -> Network:
     return network
 
 
+def _follow_mask(node: fx.Node, values: dict[fx.Node, Any], from_mask: set[fx.Node]) -> None:
+    """What is computed from the probe holds only for the probe, and so may reach nothing but
+    attention, which checks it."""
+    operands = [values.get(operand) for operand in node.all_input_nodes]
+    operation = export.operation_of(node)
+    if operation == "type_as" and isinstance(operands[0], View):
+        return
+    if operation == "type_as" or not any(isinstance(operand, View) for operand in operands):
+        from_mask.add(node)
+    elif operation not in ("scaled_dot_product_attention", "baddbmm") and not (
+        operation in ("add", "masked_fill") and any(isinstance(x, views.Pairs) for x in operands)
+    ):
+        raise Unsupported("it uses the mask, which may only hide tokens from attention")
+
+
 def _run(node: fx.Node, call: Call, values: dict[fx.Node, Any]) -> Any:
     arguments: Any = fx.map_arg((node.args, node.kwargs), values.get)
     args, kwargs = arguments
@@ -69,6 +87,8 @@ def _run(node: fx.Node, call: Call, values: dict[fx.Node, Any]) -> Any:
     if operation in FACTORIES and isinstance(args[0], View):
         template = node.all_input_nodes[0].meta["val"]
         return call.target(torch.zeros(template.shape, dtype=template.dtype), *args[1:], **kwargs)
+    if operation == "type_as" and isinstance(args[0], torch.Tensor):
+        return args[0].to(node.meta["val"].dtype)
     traced = any(isinstance(values.get(operand), View) for operand in node.all_input_nodes)
     if node.target is operator.getitem or not traced:
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):

@@ -16,11 +16,11 @@ from fheaccel.nn.builder import SAMPLES, Unsupported
 from fheaccel.nn.tokens.network import Mix, Network, Output, Scores, Sum, Term
 
 MIXES_TOKENS = (
-    "it mixes tokens or samples other than by attention; keep inputs as (batch, tokens, features), "
-    "with batch_first=True"
+    "it mixes tokens or samples, which only attention and a final mean over tokens may; inputs are "
+    "(batch, tokens, features), as with batch_first=True"
 )
 # An additive mask hides what it lowers by more than this.
-_HIDDEN = -1000.0
+HIDDEN = -1000.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +79,9 @@ def with_constant(x: Rows, constant: Array, network: Network) -> tuple[Rows, Arr
         shape = np.broadcast_shapes(x.labels.shape, constant.shape)
         return replace(x, labels=np.broadcast_to(x.labels, shape)), constant.reshape(1, 1)
     labels, constant = np.broadcast_arrays(x.labels, constant)
-    x = replace(x, labels=labels)
+    was_narrower, x = x.labels.shape[-1] < labels.shape[-1], replace(x, labels=labels)
+    if was_narrower:
+        x = whole_rows(*x.along_last())
     for tokens in 1, network.count:
         table = np.zeros((next_power_of_two(tokens), x.term.width))
         place = x.rows % tokens, x.features
@@ -87,7 +89,7 @@ def with_constant(x: Rows, constant: Array, network: Network) -> tuple[Rows, Arr
         if np.array_equal(table[place], constant):
             table[tokens:] = table[0]
             return x, table
-    raise Unsupported("its constant differs between samples; use the mask only in attention")
+    raise Unsupported("its constant must depend on no more than the token and the feature")
 
 
 def pair_up(query: Rows, key: Rows, network: Network, name: str) -> Pairs:
@@ -112,7 +114,7 @@ def pair_up(query: Rows, key: Rows, network: Network, name: str) -> Pairs:
 
 def masked(pairs: Pairs, mask: Array, probe: Array | None, network: Network) -> Pairs:
     """`mask` is True for the pairs that count, or is added. It was computed from `probe`."""
-    if pairs.softmax or (mask.dtype.kind == "f" and ((mask != 0) & (mask > _HIDDEN)).any()):
+    if pairs.softmax or (mask.dtype.kind == "f" and ((mask != 0) & (mask > HIDDEN)).any()):
         raise Unsupported("a bias or a late mask on attention is not supported; only mask padding")
     visible, labels = np.broadcast_arrays(
         mask == 0 if mask.dtype.kind == "f" else mask, pairs.labels
