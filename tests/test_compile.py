@@ -257,7 +257,7 @@ def test_a_second_run_allocates_nothing():
         (lambda x: x * 1e30, {}, "scale the data down"),
         (lambda x: x.bootstrap(), {"params": small(2)}, "bootstrap=True"),
         ("resnet", {}, "cannot compile str"),
-        (nn.Sequential(nn.Softmax(1), nn.Hardshrink()), {}, r"(?s)Softmax.*Hardshrink"),
+        (nn.Sequential(nn.Softplus(), nn.Hardshrink()), {}, r"(?s)Softplus.*Hardshrink"),
     ],
 )
 def test_what_cannot_compile_says_why(function, options, message):

@@ -177,7 +177,8 @@ def test_ranks_take_a_gpu_each_or_share_or_say_why_not(options, auto, message):
         for device in "auto", "cuda":
             print(*outcomes(3, choosing, device), flush=True)
     """
-    *notes, chosen, demanded = run_python(virtual_gpu(*options.split()), "-c", script).splitlines()
+    lines = run_python(virtual_gpu(*options.split()), "-c", script).splitlines()
+    *notes, chosen, demanded = (line for line in lines if not line.startswith("vgpu: "))
     assert chosen == auto
     if message is None:
         assert demanded == auto and not notes
