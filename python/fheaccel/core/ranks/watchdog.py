@@ -51,7 +51,7 @@ class Watchdog:
         self._state, self._finished, self._clock = _WORKING, 0, time.process_time()
         self._beats, self._silence = [""] * size, [0] * size
         self._complaint = self._failure = ""
-        self._has_store = True
+        self._has_store, self._failed_at = True, 0.0
         self._failed, self._stopped, self._urgent = (threading.Event() for _ in range(3))
         store.compare_set(_FAULT, "", "")
         store.set(f"beat/{rank}", _WORKING)
@@ -72,7 +72,7 @@ class Watchdog:
 
     def check(self) -> None:
         if self._failure:
-            raise RankError(self._failure)
+            raise self._error()
 
     def fail(self, cause: str, without_store: str = "") -> RankError:
         """Stops the group. The first cause that any rank gave is the one that all of them report,
@@ -82,8 +82,7 @@ class Watchdog:
             self._urgent.set()
             if not self._failed.wait(4 * self._tick):
                 self._abort(cause if self._has_store else without_store or cause)
-            time.sleep(2 * self._tick)  # The store may end with this process.
-        return RankError(self._failure)
+        return self._error()
 
     def lose(self, ranks: Sequence[int]) -> RankError:
         """Fails because these ranks have gone. If the store has too, it began with rank 0."""
@@ -96,7 +95,13 @@ class Watchdog:
             self.lose(dead)
         self.check()
 
+    def _error(self) -> RankError:
+        """Once the others have had time to read the cause: the store may end with this process."""
+        time.sleep(max(self._failed_at + 3 * self._tick - time.monotonic(), 0))
+        return RankError(self._failure)
+
     def _abort(self, failure: str) -> None:
+        self._failed_at = self._failed_at or time.monotonic()
         self._failure = self._failure or failure
         self._failed.set()
         for link in self._current_links():
