@@ -12,6 +12,8 @@ from torch.nn import functional
 
 import fheaccel as fa
 from fheaccel.circuits import approximations
+from fheaccel.nn.tokens.calibration import SCORE_MARGIN, Ranges, _softmax
+from fheaccel.nn.tokens.normalisers import SoftmaxPlan
 
 SHALLOW = fa.Params.ckks(9, log_n=10, max_value=2**14, insecure=True)
 DEEP = fa.Params.ckks(14, log_n=10, max_value=2**14, bootstrap=True, insecure=True)
@@ -115,6 +117,23 @@ def test_attention_weights_by_hand_with_a_mask(sharpness, device):
 
     mask = (torch.arange(16) < torch.randint(1, 17, (200, 1))).long()
     check(Function(weights, (16, 16), (16, 16)), [torch.randn(200, 16, 16), mask], device)
+
+
+def test_each_head_has_its_own_range(device):
+    # The first head's scores lie far above their mean for one key, and the second's far below.
+    def attend(_, x):
+        return (heads(x, 2) @ heads(x * signs, 2).mT).softmax(-1)
+
+    signs = torch.tensor([1.0] * 4 + [-1.0] * 4)
+    x = 0.9 + 0.1 * torch.rand(40, 8, 8)
+    x[:, 0] *= 2.5
+    scores = heads(x, 2) @ heads((x - x.mean(1, keepdim=True)) * signs, 2).mT
+    seen = Ranges()
+    _softmax(scores.numpy(), np.True_, seen)
+    plan = SoftmaxPlan.of(seen, 8, 1, "attention")
+    assert plan.middles[0] > 0 > plan.middles[1]
+    assert 2 * plan.reach < 0.7 * SCORE_MARGIN * float(scores.max() - scores.min())
+    check(Function(attend), [x], device)
 
 
 @pytest.mark.parametrize("options", [{"activation": "gelu", "norm_first": True}, {}])

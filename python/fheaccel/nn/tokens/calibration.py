@@ -82,7 +82,7 @@ def _evaluate(
             seen.note("variance", variance := np.square(x).mean(axis=-1, keepdims=True) + epsilon)
             return np.asarray(x / np.sqrt(variance))
         case layers.Softmax():
-            return _softmax(x, np.True_, seen)
+            return _softmax(x[:, None], np.True_, seen)[:, 0]
         case layers.SumTokens():
             return np.repeat(x[:, counted].sum(axis=1, keepdims=True), network.rows, axis=1)
         case layers.Scores(width, softmax, masked):
@@ -104,17 +104,22 @@ def _heads(x: Array, width: int) -> Array:
 
 
 def _softmax(scores: Array, visible: Array | np.bool_, seen: Ranges) -> Array:
-    """Notes the logarithm of the sum of exp(SCORE_MARGIN * score / 2^k), for each k."""
-    seen.note("scores", scores)
+    """Of (samples, heads, rows, keys). For each head it notes the scores, a row's largest, and for
+    each k the logarithm of a row's sum of exp(SCORE_MARGIN * score / 2^k)."""
+
+    def note(name: str, values: Array) -> None:
+        seen.note(name, np.stack([values.min(axis=(2, 3)), values.max(axis=(2, 3))]))
+
+    note("scores", scores)
     scores = np.where(visible, scores, -np.inf)
-    seen.note("largest score", largest := scores.max(axis=-1, keepdims=True))
+    note("largest score", largest := scores.max(axis=-1, keepdims=True))
     scores = scores - largest
-    powers, sums = np.exp(scores * (SCORE_MARGIN / 2**MOST_SQUARINGS)), []
+    powers = np.exp(scores * (SCORE_MARGIN / 2**MOST_SQUARINGS))
     for k in reversed(range(MOST_SQUARINGS + 1)):
-        sums.append(np.log(powers.sum(axis=-1, keepdims=True)) + largest * (SCORE_MARGIN / 2**k))
+        sums = powers.sum(axis=-1, keepdims=True)
+        note(f"log sums {k}", np.log(sums) + largest * (SCORE_MARGIN / 2**k))
         # Denormal numbers are slow.
         powers = np.square(np.maximum(powers, 1e-15))
-    seen.note("log sums", np.concatenate(sums[::-1], axis=-1))
     weights = np.exp(scores)
     weights[weights < 1e-20] = 0
     return np.asarray(weights / weights.sum(axis=-1, keepdims=True))

@@ -172,9 +172,7 @@ class _Lowering:
         grid = self._grid
         plan = SoftmaxPlan.of(seen, term.width, 1, grid.name)
         masks, scores = grid.split(np.ones(term.width)), [self._place(term, plan.reach)]
-        (ys,), (scale,) = normalisers.softmax(
-            grid, plan, scores, masks, grid.row, [np.ones(grid.row)], reserve=1
-        )
+        (ys,), (scale,) = normalisers.softmax(grid, plan, scores, masks, grid.row, reserve=1)
         return [g.node(ir.Multiply(), [y, scale], 1.0) for g, y in grid.each(ys)]
 
     def _scores(self, layer: Layer, scores: layers.Scores, seen: Ranges) -> _Pairs:
@@ -209,8 +207,7 @@ class _Lowering:
                 pairs = zip(group, masks, strict=True)
                 group[:] = [g.scale(x, m) if isinstance(m, np.ndarray) else x for x, m in pairs]
             return _Pairs(groups, skew, unit)
-        live = grid.split(np.ones(layer.width))
-        groups, scales = normalisers.softmax(grid, plan, groups, masks, scores.width, live, 2)
+        groups, scales = normalisers.softmax(grid, plan, groups, masks, scores.width, 2)
         return _Pairs(groups, skew, float(copies), scales)
 
     def _mix(self, pairs: _Pairs, term: Term, seen: Ranges) -> tuple[list[int], float]:

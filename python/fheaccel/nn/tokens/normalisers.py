@@ -63,27 +63,29 @@ def invert_sums(
     grid: Grid,
     groups: Sequence[Sequence[int]],
     width: int,
-    live: Sequence[Array],
+    gains: Sequence[Array],
     inverse: Inverse,
     factor: float = 1.0,
     offset: float = 0.0,
     reserve: int = 0,
 ) -> list[int]:
-    """For each group and each run of `width` slots in it: factor * inverse(the run's sum over the
-    group's ciphertexts + offset), in every slot of the run. `live` marks the places in use.
+    """For each group and each run of `width` slots in it: factor * gain * inverse(gain * the run's
+    sum over the group's ciphertexts + offset), in every slot of the run. A run's gain is that of
+    its first place: at most 1, and 0 if it is not in use.
 
     The groups' sums share a ciphertext, so that they take one bootstrap and one polynomial.
     """
     if len(groups) > width:
         parts = (slice(first, first + width) for first in range(0, len(groups), width))
         options = inverse, factor, offset, reserve
-        return [n for p in parts for n in invert_sums(grid, groups[p], width, live[p], *options)]
-    starts = [mask * (np.arange(grid.row) % width == 0) for mask in live]
+        return [n for p in parts for n in invert_sums(grid, groups[p], width, gains[p], *options)]
+    starts = [each * (np.arange(grid.row) % width == 0) for each in gains]
     sums, largest = [], inverse.gain * inverse.high
     for index, (g, group) in enumerate(grid.each(groups)):
-        total = g.fold(g.add(group, inverse.high), width, 1, 2 * inverse.high)
+        most = inverse.high / starts[index].min(initial=1.0, where=starts[index] > 0)
+        total = g.fold(g.add(group, most), width, 1, 2 * most)
         sums.append(g.rotate(g.scale(total, starts[index] * inverse.gain, largest), -index))
-    used = np.sum([np.roll(mask, index) for index, mask in enumerate(starts)], axis=0)
+    used = np.sum([np.roll(mask > 0, index) for index, mask in enumerate(starts)], axis=0)
     # A bootstrap errs least near zero, so it comes before the shift that takes small sums to -1.
     shift = ir.Add(used * (inverse.shift + offset * inverse.gain))
     packed = grid.node(shift, [grid.add(sums, largest)], 1.0, inverse.depth + 1 + reserve)
@@ -125,7 +127,7 @@ def layer_norm(
                 means[count] = _spread(grid, grid.scale(total, first, bound), count, bound)
             xs[index] = g.add([xs[index], means[count]], bound)
     squares = [g.node(ir.Multiply(), [x, x], _SQUARES_BOUND) for g, x in grid.each(xs)]
-    first_run = np.arange(grid.row) < span
+    first_run = (np.arange(grid.row) < span) * 1.0
     offset, factor = epsilon * per_variance, math.sqrt(width)
     (scale,) = invert_sums(grid, [squares], span, [first_run], inverse, factor, offset, reserve=1)
     return [g.node(ir.Multiply(), [x, scale], math.sqrt(width)) for g, x in grid.each(xs)]
@@ -146,29 +148,38 @@ class SoftmaxPlan:
     """No maximum is subtracted. exp(score / 2^k) spans a range that is narrow enough to normalise;
     each of k squarings is normalised again, and has a sum between 1 / keys and 1."""
 
-    middle: float
-    reach: float  # Scores lie within this of the middle.
+    middles: Reals  # Of each head.
+    reach: float  # A head's scores lie within this of its middle.
+    gains: Reals  # Bring each head's first sums into the range of the one inverse.
     exponential: Reals
     inverses: tuple[Inverse, ...]
 
     @staticmethod
     def of(seen: Ranges, keys: int, copies: int, name: str) -> SoftmaxPlan:
         """Each of the keys is there `copies` times."""
-        low, high = seen.span("scores")
-        low, high = SCORE_MARGIN * low - 1, SCORE_MARGIN * high + 1
-        least_largest = min(SCORE_MARGIN * seen.span("largest score")[0], 0)
+        low = SCORE_MARGIN * np.minimum(seen.low["scores"], 0, dtype=np.float64) - 1
+        high = SCORE_MARGIN * np.maximum(seen.high["scores"], 0, dtype=np.float64) + 1
+        least_largest = np.minimum(SCORE_MARGIN * seen.low["largest score"], 0, dtype=np.float64)
         for k in range(MOST_SQUARINGS + 1):
             # As logarithms. The calibration's rows may all be short.
-            most = np.logaddexp(seen.high["log sums"][k] + 1 / 2**k, math.log(2 * keys))
+            most = np.logaddexp(seen.high[f"log sums {k}"] + 1 / 2**k, math.log(2 * keys))
             least = least_largest / 2**k - 0.01
-            if most - least <= math.log(_WIDEST_COARSE if k else _WIDEST_FINE):
+            if (spread := float((most - least).max())) <= math.log(
+                _WIDEST_COARSE if k else _WIDEST_FINE
+            ):
                 break
         else:
-            raise CompileError(f"the scores of {name} reach {high:.3g}, too far for a softmax")
-        middle, reach, top = (high + low) / 2, (high - low) / 2, high / 2**k
-        tolerance = max(FINE / 4 / 2**k * math.exp(least - top), 1e-9)
-        exponential = fit(lambda t: np.exp((reach * t + middle) / 2**k - top), tolerance)
-        spans = [(copies * math.exp(least - top), copies * math.exp(most - top))]
+            raise CompileError(
+                f"the scores of {name} reach {high.max():.3g}, too far for a softmax"
+            )
+        # The heads share a polynomial. A narrower one spends its room on where the others reach.
+        reach = float((high - low).max()) / 2
+        middles = np.clip((high + low) / 2, low.min() + reach, high.max() - reach)
+        least_sums = np.exp(least - (middles + reach) / 2**k)
+        smallest = float(least_sums.min())
+        tolerance = max(FINE / 4 / 2**k * smallest, 1e-9)
+        exponential = fit(lambda t: np.exp(reach * (t - 1) / 2**k), tolerance)
+        spans = [(copies * smallest, copies * smallest * math.exp(spread))]
         spans += [
             ((1 - _COARSE) ** 2 / (keys * copies) * 0.9, (1 + _COARSE) ** 2 * 1.1 / copies)
         ] * k
@@ -176,7 +187,7 @@ class SoftmaxPlan:
         inverses = (
             Inverse.covering(*s, 1.0, t, name) for s, t in zip(spans, tolerances, strict=True)
         )
-        return SoftmaxPlan(middle, reach, exponential, tuple(inverses))
+        return SoftmaxPlan(middles, reach, smallest / least_sums, exponential, tuple(inverses))
 
 
 def softmax(
@@ -185,21 +196,23 @@ def softmax(
     scores: Sequence[Sequence[int]],
     masks: Sequence[int | Array | None],
     width: int,
-    live: Sequence[Array],
     reserve: int,
 ) -> tuple[list[list[int]], list[int]]:
     """The weights are each group's first result times its second, which the caller may apply after
     the `reserve` levels that it has in mind for the first.
 
-    Scores are over `plan.reach`, and a row's lie in one run of each ciphertext of its group. The
+    Scores are over `plan.reach`, and a head's lie in one run of each ciphertext of its group. The
     masks, one for each of those, are nodes or cleartexts.
     """
     *coarse, fine = plan.inverses
     remaining = 2 * len(coarse) + reserve
     exponential = ir.Polynomial((plan.exponential,))
 
-    def start(g: Grid, score: int, mask: int | Array | None) -> int:
-        y = g.node(exponential, [g.add([score], 1.0, -plan.middle / plan.reach)], 1.0, _ALL_LEVELS)
+    def by_place(of_heads: Array) -> list[Array]:
+        return grid.split(np.repeat(of_heads, width))
+
+    def start(g: Grid, shift: Array, score: int, mask: int | Array | None) -> int:
+        y = g.node(exponential, [g.add([score], 1.0, shift)], 1.0, _ALL_LEVELS)
         if mask is None:
             return y
         return g.node(ir.Multiply(), [y, mask], 1.0) if isinstance(mask, int) else g.scale(y, mask)
@@ -208,12 +221,16 @@ def softmax(
         normalised = g.node(ir.Multiply(), [y, scale], 1 + _COARSE)
         return g.node(ir.Multiply(), [normalised] * 2, (1 + _COARSE) ** 2)
 
+    shifted = list(zip(scores, by_place(-plan.middles / plan.reach), strict=True))
     groups = [
-        [start(g, *each) for each in zip(s, masks, strict=True)] for g, s in grid.each(scores)
+        [start(g, shift, *each) for each in zip(group, masks, strict=True)]
+        for g, (group, shift) in grid.each(shifted)
     ]
+    gains = by_place(plan.gains)
     for inverse in coarse:
-        scales = invert_sums(grid, groups, width, live, inverse, reserve=remaining)
+        scales = invert_sums(grid, groups, width, gains, inverse, reserve=remaining)
+        gains = by_place(np.ones_like(plan.gains))
         pairs = list(zip(groups, scales, strict=True))
         groups = [[squared(g, y, scale) for y in group] for g, (group, scale) in grid.each(pairs)]
         remaining -= 2
-    return groups, invert_sums(grid, groups, width, live, fine, reserve=2)
+    return groups, invert_sums(grid, groups, width, gains, fine, reserve=2)
