@@ -17,6 +17,8 @@ find_package(Threads REQUIRED)
 
 add_library(fheaccel_core STATIC
   csrc/kernels/twiddles.cpp
+  csrc/kernels/chips/chip_backend.cpp
+  csrc/kernels/chips/cpu_launcher.cpp
   csrc/kernels/cpu/cpu_backend.cpp
   csrc/kernels/cpu/portable.cpp
   csrc/kernels/cpu/portable16.cpp

@@ -10,6 +10,7 @@ enable_language(CUDA)
 find_package(CUDAToolkit 13 REQUIRED)
 
 target_sources(fheaccel_core PRIVATE
+  csrc/kernels/chips/cuda_launcher.cu
   csrc/kernels/cuda/convert.cu
   csrc/kernels/cuda/cuda_backend.cpp
   csrc/kernels/cuda/ntt.cu

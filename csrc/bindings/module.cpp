@@ -1,6 +1,7 @@
 #include <pybind11/complex.h>
 
 #include "bindings/bindings.h"
+#include "kernels/chips/chips.h"
 #include "runtime/arithmetic.h"
 #include "runtime/encoding.h"
 #include "runtime/sampling.h"
@@ -21,26 +22,36 @@ int log_length(const py::array& array, int dimensions, int least, int most) {
   throw std::invalid_argument("an array has the wrong shape");
 }
 
+RingPtr cpu_ring(int log_n, std::vector<Word> primes, int threads, const std::string& set,
+                 const std::string& kernels) {
+  return std::make_shared<Ring>(RingShape{log_n, primes}, [&](auto& shape) {
+    return chips::on_cpu(shape, threads, set, kernels);
+  });
+}
+
+RingPtr cuda_ring(int log_n, std::vector<Word> primes, int device, const std::string& kernels) {
+  return std::make_shared<Ring>(RingShape{log_n, primes}, [&](auto& shape) {
+    return chips::on_cuda(shape, device, kernels);
+  });
+}
+
 void bind_ring(py::module_& m) {
+  m.def("kernel_sets", chips::kernel_sets);
   py::class_<Ring, RingPtr>(m, "Ring")
-      .def_static("cpu",
-                  [](int log_n, std::vector<Word> primes, int threads, const std::string& set) {
-                    return std::make_shared<Ring>(RingShape{log_n, primes}, [&](auto& shape) {
-                      return make_cpu_backend(shape, threads, set);
-                    });
-                  })
-      .def_static("cuda",
-                  [](int log_n, std::vector<Word> primes, int device) {
-                    return std::make_shared<Ring>(RingShape{log_n, primes}, [&](auto& shape) {
-                      return make_cuda_backend(shape, device);
-                    });
-                  })
+      .def_static("cpu", cpu_ring, "log_n"_a, "primes"_a, "threads"_a, "instruction_set"_a,
+                  "kernels"_a = chips::kDefaultKernels)
+      .def_static("cuda", cuda_ring, "log_n"_a, "primes"_a, "device"_a,
+                  "kernels"_a = chips::kDefaultKernels)
       .def_property_readonly("log_n", &Ring::log_n)
       .def_property_readonly("primes", &Ring::primes)
       .def_property_readonly("device", &Ring::device)
       .def_property_readonly("description", &Ring::description)
       .def_property_readonly("reserved_bytes",
                              [](const Ring& ring) { return ring.pool().reserved_bytes(); })
+      .def(
+          "chip_launches",
+          [](const Ring& ring) { return chips::launch_counts(*ring.kernels().backend); },
+          WithoutGil())
       .def("synchronize", [](const Ring& ring) { ring.kernels()->synchronize(); }, WithoutGil());
 
   py::class_<Poly>(m, "Poly")

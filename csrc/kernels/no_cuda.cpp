@@ -1,5 +1,6 @@
 // Takes the place of cuda/ in a CPU-only build.
 #include "kernels/backend.h"
+#include "kernels/chips/chips.h"
 
 namespace fheaccel {
 
@@ -9,6 +10,10 @@ size_t cuda_free_bytes(int) { throw DeviceFailure(cuda_status().problem); }
 
 std::unique_ptr<Backend> make_cuda_backend(const RingShape&, int) {
   throw DeviceFailure(cuda_status().problem);
+}
+
+std::unique_ptr<Backend> chips::on_cuda(const RingShape& ring, int device, const std::string&) {
+  return make_cuda_backend(ring, device);
 }
 
 }  // namespace fheaccel

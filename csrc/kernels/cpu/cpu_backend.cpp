@@ -95,6 +95,7 @@ class CpuBackend final : public Backend {
   }
 
   std::string device() const override { return "cpu"; }
+  ThreadPool& threads() { return threads_; }
 
   std::string description() const override {
     const int threads = threads_.size();
@@ -232,6 +233,9 @@ class CpuBackend final : public Backend {
 };
 
 }  // namespace
+
+ThreadPool& threads_of(Backend& backend) { return dynamic_cast<CpuBackend&>(backend).threads(); }
+
 }  // namespace cpu
 
 std::vector<std::string> cpu_instruction_sets() {

@@ -10,6 +10,8 @@
 #include <thread>
 #include <vector>
 
+#include "kernels/backend.h"
+
 namespace fheaccel::cpu {
 
 // Runs loops on the calling thread and threads - 1 workers. OpenMP would share a runtime, and its
@@ -40,5 +42,8 @@ class ThreadPool {
   std::unique_ptr<Shared> shared_;
   pid_t owner_;
 };
+
+// Those of a back end from make_cpu_backend, for work between its calls.
+ThreadPool& threads_of(Backend& backend);
 
 }  // namespace fheaccel::cpu

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "kernels/backend.h"
+#include "kernels/chips/forwarding_backend.h"
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/status.h"
 #include "kernels/cuda/stream.h"
@@ -197,6 +198,9 @@ class CudaBackend final : public Backend {
 
 Queue queue_of(const Backend& backend) {
   if (const auto* gpu = dynamic_cast<const CudaBackend*>(&backend)) return gpu->queue();
+  if (const auto* outer = dynamic_cast<const chips::ForwardingBackend*>(&backend)) {
+    return queue_of(outer->inner());
+  }
   throw std::invalid_argument("the ring is not on a GPU");
 }
 
