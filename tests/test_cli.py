@@ -36,6 +36,7 @@ def test_info_describes_the_cpu_and_cuda():
         (["absent.png"], "absent.png"),
         (["--device", "cuda:99"], "cannot use cuda:99"),
         (["--threads", "0"], "threads is 0"),
+        (["--kernels", "reed"], "'reed-1024x64', 'reed-512x128'"),
         (["--calibration", "absent"], "absent"),
         (["--weights", __file__], "safetensors"),
     ],
@@ -54,16 +55,25 @@ def test_run_reports_each_image_beside_pytorch(tmp_path, monkeypatch):
     monkeypatch.setattr(resnet, "load_weights", lambda *_: model)
     monkeypatch.setattr(run, "compile", partial(fa.compile, params=params))
     monkeypatch.setattr(job, "Client", partial(fa.Client, insecure=True))
+    servers = []
+    monkeypatch.setattr(
+        job,
+        "Server",
+        lambda *args, **options: servers.append(fa.Server(*args, **options)) or servers[-1],
+    )
     paths = [str(tmp_path / name) for name in ("[red].png", "grey.jpg")]
     Image.new("RGB", (5, 900), "red").save(paths[0])
     Image.new("L", (40, 40), 200).save(paths[1])
 
     arguments = ["run", "resnet20", *paths, "--calibration", str(tmp_path)]
-    report = json.loads(CliRunner().invoke(app, [*arguments, "--json"]).stdout)
+    report = json.loads(
+        CliRunner().invoke(app, [*arguments, "--kernels", "cinnamon", "--json"]).stdout
+    )
     assert [image["path"] for image in report["images"]] == paths
     errors = [np.subtract(image["logits"], image["pytorch_logits"]) for image in report["images"]]
     assert 0 < report["max_error"] == np.abs(errors).max() < 1e-3
-    assert report["bootstraps"] == 1
+    assert report["bootstraps"] == 1 and report["kernels"] == "cinnamon"
+    assert "cinnamon kernels" in repr(servers[0])
 
     text = CliRunner().invoke(app, arguments[:3]).stdout
     assert "[red].png" in text and report["images"][0]["class"] in text and "peak memory" in text

@@ -69,6 +69,31 @@ def test_kernels_match_python_integers():
     run_pytest([] if HAS_GPU else virtual_gpu(), "test_kernels.py", "-k", "cuda")
 
 
+def test_the_chips_dataflows_give_the_default_bits():
+    selection = "-m", "not slow", "-k", "not on_the_host"
+    run_pytest([] if HAS_GPU else virtual_gpu(), "test_chip_kernels.py", *selection)
+
+
+@pytest.mark.parametrize("kernels, chip", [("f1", "f1"), ("reed-512x128", "reed")])
+def test_the_device_sees_a_chips_kernels_in_place_of_the_default_ones(tmp_path, kernels, chip):
+    script = f"""if True:
+        from test_cuda import *
+        x = native.sample_uniform(Ring.cuda(12, PRIMES, 0, "{kernels}"), range(3), SEED, 0)
+        moved = native.sum_products(x.ring, range(3), [[Term(x, x, 5)]])
+        native.mod_switch(moved, range(3), range(2))[0].residues()
+        print(json.dumps(x.ring.chip_launches()))
+    """
+    output = run_python(virtual_gpu("--counters", tmp_path / "counts.json"), "-c", script)
+    counts = json.loads((tmp_path / "counts.json").read_text())
+
+    def launches(part):
+        return sum(kernel["launches"] for name, kernel in counts.items() if part in name)
+
+    assert launches("run_pass") == sum(json.loads(output).values())
+    assert launches(f"{chip}::") == {"f1": 10, "reed": 5}[chip] and launches("cinnamon::") == 1
+    assert launches("") - launches("run_pass") == launches("sum_products") + 1 == 2
+
+
 @on_a_gpu
 def test_every_operation_at_full_size(same_bits):
     params, rng = fa.Params.ckks(depth=16, log_n=16), np.random.default_rng(0)

@@ -7,6 +7,7 @@ from fheaccel.api.group import Group
 from fheaccel.api.keyset import EvaluationKeys, general_uses
 from fheaccel.api.startup import Startup, resolve_group
 from fheaccel.core.dataflows import AUTO
+from fheaccel.core.devices import DEFAULT_KERNELS
 from fheaccel.core.errors import MismatchError
 from fheaccel.core.keys import parse, stored_bytes
 from fheaccel.core.ranks.seating import take_seat
@@ -17,7 +18,8 @@ class Context(Engine):
     """Evaluation keys on a device: "auto", "cpu", "cuda" or "cuda:N". It holds no secret.
 
     "auto" takes a GPU if there is one that is supported and has room. `threads` is for the CPU,
-    and defaults to this rank's share of the cores.
+    and defaults to this rank's share of the cores. `kernels` is "default", or an accelerator's
+    dataflows, which give the same bits: "f1", "reed-1024x64", "reed-512x128" or "cinnamon".
 
     With a `group`, the limbs of keys and ciphertexts are spread over its ranks, which all make the
     same calls; all but rank 0 may pass None for the keys. `keyswitch` is "auto", "broadcast",
@@ -32,8 +34,9 @@ class Context(Engine):
         *,
         group: Group | None = None,
         keyswitch: str = AUTO,
+        kernels: str = DEFAULT_KERNELS,
     ) -> None:
-        startup = Startup("Context", keys, resolve_group(group), keyswitch)
+        startup = Startup("Context", keys, resolve_group(group), keyswitch, kernels)
         peers, label, params = startup.peers, startup.label, startup.label.params
         if label._rotations is None:
             raise MismatchError(

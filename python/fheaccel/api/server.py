@@ -17,6 +17,7 @@ from fheaccel.api.values import Progress, no_progress
 from fheaccel.compiler.executor import Execution, Ports, execute
 from fheaccel.core import teams
 from fheaccel.core.dataflows import AUTO
+from fheaccel.core.devices import DEFAULT_KERNELS
 from fheaccel.core.digest import digest
 from fheaccel.core.errors import MismatchError
 from fheaccel.core.ranks.seating import take_seat
@@ -41,11 +42,12 @@ class Server(Engine):
         *,
         group: Group | None = None,
         keyswitch: str = AUTO,
+        kernels: str = DEFAULT_KERNELS,
     ) -> None:
         self._group = group = resolve_group(group)
         peers, call = group._peers, "Server"
         peers.together(call, lambda: require_on_rank_0(group, program, Program, "program"))
-        startup = Startup(call, keys, group, keyswitch)
+        startup = Startup(call, keys, group, keyswitch, kernels)
         identity = program and [program._program_id, program._batch]
         peers.agree(call, {"programs": identity}, MAKE_ONCE)
         self._program: Program = everywhere(group, call, program)

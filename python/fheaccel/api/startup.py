@@ -40,15 +40,25 @@ def everywhere(group: Group, call: str, own: Any) -> Any:
 
 
 class Startup:
-    def __init__(self, call: str, own: EvaluationKeys | None, group: Group, keyswitch: str) -> None:
+    def __init__(
+        self,
+        call: str,
+        own: EvaluationKeys | None,
+        group: Group,
+        keyswitch: str,
+        kernels: str = devices.DEFAULT_KERNELS,
+    ) -> None:
         self._call, self._keys, self.peers = call, own, group._peers
+        self._kernels = kernels
 
         def check() -> None:
             require_on_rank_0(group, own, EvaluationKeys, "keys")
             dataflows.check_keyswitch(keyswitch)
+            devices.check_kernels(kernels)
 
         self.peers.together(call, check)
         self.peers.agree(call, {"dataflows": keyswitch}, "give them all the same keyswitch")
+        self.peers.agree(call, {"kernels": kernels}, "give them all the same kernels")
         facts = {"parameters": own and own.params._fingerprint, "keys": own and own._fingerprint}
         self.peers.agree(call, facts, MAKE_ONCE)
         self.label: EvaluationKeys = everywhere(group, call, own and own._label())
@@ -69,7 +79,8 @@ class Startup:
         plan = keys.merged(item for share in shares for item in share.items())
         peers.together(self._call, lambda: own._require(plan) if own else None)
         ring = peers.together(
-            self._call, lambda: devices.make_ring(params._chain, seat.device, seat.threads)
+            self._call,
+            lambda: devices.make_ring(params._chain, seat.device, seat.threads, self._kernels),
         )
         lacking = [r for r, none in enumerate(peers.gather(self._call, own is None)) if none]
         with peers.in_step():

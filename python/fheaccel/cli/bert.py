@@ -19,6 +19,7 @@ from fheaccel.cli.common import messages, results
 from fheaccel.cli.job import Job, Outcome
 from fheaccel.core.arrays import Array
 from fheaccel.core.dataflows import AUTO
+from fheaccel.core.devices import DEFAULT_KERNELS
 from fheaccel.core.digest import digest
 from fheaccel.core.errors import FheError
 from fheaccel.models import bert as encoders
@@ -59,6 +60,7 @@ def bert(
     device: common.DeviceOption = "auto",
     threads: common.ThreadsOption = None,
     keyswitch: common.KeyswitchOption = AUTO,
+    kernels: common.KernelsOption = DEFAULT_KERNELS,
     timeout: common.TimeoutOption = DEFAULT_TIMEOUT,
     as_json: common.JsonOption = False,
 ) -> None:
@@ -66,7 +68,7 @@ def bert(
 
     Under torchrun, the ranks share the work.
     """
-    job = Job(distributed.init(timeout), device, threads, keyswitch)
+    job = Job(distributed.init(timeout), device, threads, keyswitch, kernels)
     options = texts, model, tokens, calibration, checkpoint, job.group.size
     task = job.on_rank_0(lambda: _prepare(*options))
     if task is None:

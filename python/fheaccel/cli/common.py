@@ -13,7 +13,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from fheaccel.api.values import Progress
-from fheaccel.core import dataflows
+from fheaccel.core import dataflows, devices
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
 DeviceOption = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
@@ -22,6 +22,9 @@ ThreadsOption = Annotated[
 ]
 KeyswitchOption = Annotated[
     str, typer.Option(help=f"The dataflow between ranks: {', '.join(dataflows.CHOICES)}.")
+]
+KernelsOption = Annotated[
+    str, typer.Option(help=f"Whose kernel dataflows to run: {', '.join(devices.KERNELS)}.")
 ]
 TimeoutOption = Annotated[
     float, typer.Option(metavar="SECONDS", help="How long ranks wait for one that is absent.")

@@ -36,11 +36,14 @@ class Outcome:
 
 
 class Job:
-    def __init__(self, group: Group, device: str, threads: int | None, keyswitch: str) -> None:
+    def __init__(
+        self, group: Group, device: str, threads: int | None, keyswitch: str, kernels: str
+    ) -> None:
         """Refuses bad options before any long work."""
         self.group, self._options = group, (device, threads)
-        self._keyswitch = keyswitch
+        self._keyswitch, self._kernels = keyswitch, kernels
         group._peers.together("run", lambda: dataflows.check_keyswitch(keyswitch))
+        group._peers.together("run", lambda: devices.check_kernels(kernels))
         if devices.parse_device(device)[0] == "auto":
             devices.check_threads(threads)
         else:
@@ -83,7 +86,14 @@ class Job:
         self._figures(server)
 
     def _server(self, program: Program | None, keys: Any) -> Server:
-        return Server(program, keys, *self._options, group=self.group, keyswitch=self._keyswitch)
+        return Server(
+            program,
+            keys,
+            *self._options,
+            group=self.group,
+            keyswitch=self._keyswitch,
+            kernels=self._kernels,
+        )
 
     def _figures(self, server: Server) -> dict[str, Any]:
         own = [server.device, common.peak_memory()]
@@ -93,6 +103,7 @@ class Job:
             "device": ", ".join(dict.fromkeys(used)),
             "ranks": self.group.size,
             "keyswitch": self._keyswitch,
+            "kernels": self._kernels,
             "traffic": server._traffic(),
         }
 

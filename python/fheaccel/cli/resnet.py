@@ -18,6 +18,7 @@ from fheaccel.cli.common import messages, results
 from fheaccel.cli.job import Job, Outcome
 from fheaccel.core.arrays import Array
 from fheaccel.core.dataflows import AUTO
+from fheaccel.core.devices import DEFAULT_KERNELS
 from fheaccel.core.errors import FheError
 
 _TOP_CLASSES = 3
@@ -47,6 +48,7 @@ def resnet20(
     device: common.DeviceOption = "auto",
     threads: common.ThreadsOption = None,
     keyswitch: common.KeyswitchOption = AUTO,
+    kernels: common.KernelsOption = DEFAULT_KERNELS,
     timeout: common.TimeoutOption = DEFAULT_TIMEOUT,
     as_json: common.JsonOption = False,
 ) -> None:
@@ -54,7 +56,7 @@ def resnet20(
 
     Under torchrun, the ranks share the work.
     """
-    job = Job(distributed.init(timeout), device, threads, keyswitch)
+    job = Job(distributed.init(timeout), device, threads, keyswitch, kernels)
     task = job.on_rank_0(lambda: _prepare(images, weights, calibration, job.group.size))
     if task is None:
         job.assist()

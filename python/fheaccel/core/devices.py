@@ -13,6 +13,9 @@ from fheaccel import _native as native
 from fheaccel.core.chain import Chain
 from fheaccel.core.errors import DeviceError, InputError
 
+DEFAULT_KERNELS = "default"
+KERNELS = tuple(native.kernel_sets())
+
 _MAX_THREADS = 1024
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -121,11 +124,18 @@ def check_threads(threads: int | None) -> int:
     return int(threads)
 
 
-def make_ring(chain: Chain, device: str, threads: int | None) -> native.Ring:
+def check_kernels(kernels: str) -> None:
+    if not (isinstance(kernels, str) and kernels in KERNELS):
+        raise InputError(f"kernels is {kernels!r}; use one of {', '.join(map(repr, KERNELS))}")
+
+
+def make_ring(
+    chain: Chain, device: str, threads: int | None, kernels: str = DEFAULT_KERNELS
+) -> native.Ring:
     threads = check_threads(threads)
     if device == "cpu":
-        return native.Ring.cpu(chain.log_n, chain.primes, threads, instruction_set())
-    return native.Ring.cuda(chain.log_n, chain.primes, int(device.removeprefix("cuda:")))
+        return native.Ring.cpu(chain.log_n, chain.primes, threads, instruction_set(), kernels)
+    return native.Ring.cuda(chain.log_n, chain.primes, int(device.removeprefix("cuda:")), kernels)
 
 
 def host_ring(chain: Chain) -> native.Ring:
