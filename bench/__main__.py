@@ -16,6 +16,7 @@ from rich.console import Console
 from rich.table import Table
 
 from bench import lattigo
+from bench.chips import chip_ratios
 from bench.measurement import Measurement, hardware
 from bench.sections import BOOTSTRAP, MULTIPLY, RESNET20, SECTIONS, Threads, run_section
 from fheaccel import FheError
@@ -57,7 +58,8 @@ def ratios(rows: Sequence[Measurement]) -> dict[str, float]:
         pairs[f"{label}, times Lattigo's speed"] = (name, "Lattigo", 1), ours
         pairs[f"{label}, two threads against one"] = ours, (name, "fheaccel", 2)
     present = {label: pair for label, pair in pairs.items() if set(pair) <= set(seconds)}
-    return {label: seconds[top] / seconds[bottom] for label, (top, bottom) in present.items()}
+    found = {label: seconds[top] / seconds[bottom] for label, (top, bottom) in present.items()}
+    return found | chip_ratios(rows)
 
 
 def table(rows: Sequence[Measurement]) -> Table:

@@ -7,14 +7,15 @@
 #   compare                             CUDA against Python integers and the CPU
 #   memcheck racecheck synccheck initcheck      the kernel tests under compute-sanitizer
 #   nccl                                several ranks, on all the GPUs or sharing the only one
-#   bench                               python -m bench --device cuda
+#   bench                               python -m bench --device cuda, but for the next stage's part
+#   chips                               the chips' kernel dataflows, timed beside the default ones
 #
 # PYTHON names the interpreter, which must have the build, run and test requirements already.
 # Logs go to OUT, by default build/gpu_check/logs.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-all_stages=(build compare memcheck racecheck synccheck initcheck nccl bench)
+all_stages=(build compare memcheck racecheck synccheck initcheck nccl bench chips)
 python=${PYTHON:-python3}
 site=$PWD/build/gpu_check/site
 logs=${OUT:-build/gpu_check/logs}
@@ -74,11 +75,13 @@ run_stage() {
       FHEACCEL_TEST_DEVICE=cuda limited "$python" -m pytest -m "" tests/test_ranks.py
       limited "$python" -m bench.scaling --device cuda
       ;;
-    bench) limited "$python" -m bench --device cuda ;;
+    bench) limited "$python" -m bench --device cuda kernels operations bootstrap resnet20 ;;
+    chips) limited "$python" -m bench --device cuda chips ;;
     *)
       command -v compute-sanitizer || fail "put the CUDA toolkit's compute-sanitizer on PATH"
       FHEACCEL_TEST_DEVICE=cuda limited compute-sanitizer --tool "$1" --error-exitcode 1 \
-        "$python" -m pytest -q tests/test_kernels.py -k cuda
+        "$python" -m pytest -q tests/test_kernels.py tests/test_chip_kernels.py \
+        -k "cuda or (chip and (integers or substitute or rescaling))"
       ;;
   esac
 }

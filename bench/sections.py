@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 
 import fheaccel as fa
+from bench.chips import chips
 from bench.measurement import Measurement, best_of
 from fheaccel import _native as native
 from fheaccel._native import Term
@@ -124,7 +125,9 @@ def resnet20(device: str, threads: Threads) -> Iterator[Measurement]:
     yield Measurement(RESNET20, "fheaccel", threads[0], secret="dense", **figures)
 
 
-SECTIONS = {section.__name__: section for section in (kernels, operations, bootstrap, resnet20)}
+SECTIONS = {
+    section.__name__: section for section in (kernels, chips, operations, bootstrap, resnet20)
+}
 
 
 def run_section(name: str, device: str, threads: Threads) -> list[Measurement]:
