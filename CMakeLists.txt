@@ -16,6 +16,10 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 find_package(Threads REQUIRED)
 
 add_library(fheaccel_core STATIC
+  csrc/accel/listing.cpp
+  csrc/accel/lowering.cpp
+  csrc/accel/routing.cpp
+  csrc/accel/scheduler.cpp
   csrc/kernels/twiddles.cpp
   csrc/kernels/chips/chip_backend.cpp
   csrc/kernels/chips/cpu_launcher.cpp
@@ -23,6 +27,7 @@ add_library(fheaccel_core STATIC
   csrc/kernels/cpu/portable.cpp
   csrc/kernels/cpu/portable16.cpp
   csrc/kernels/cpu/thread_pool.cpp
+  csrc/kernels/trace/trace_backend.cpp
   csrc/runtime/arithmetic.cpp
   csrc/runtime/basis_change.cpp
   csrc/runtime/conversions.cpp
@@ -30,6 +35,7 @@ add_library(fheaccel_core STATIC
   csrc/runtime/encoding.cpp
   csrc/runtime/key_switch.cpp
   csrc/runtime/pool.cpp
+  csrc/runtime/record.cpp
   csrc/runtime/ring.cpp
   csrc/runtime/sampling.cpp
   csrc/runtime/team.cpp)
@@ -53,7 +59,7 @@ if(FHEACCEL_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)
   pybind11_add_module(_native NO_EXTRAS
-    csrc/bindings/devices.cpp csrc/bindings/module.cpp csrc/bindings/ranks.cpp)
+    csrc/bindings/accel.cpp csrc/bindings/devices.cpp csrc/bindings/module.cpp csrc/bindings/ranks.cpp)
   target_link_libraries(_native PRIVATE fheaccel_core)
 endif()
 

@@ -76,7 +76,11 @@ setup(
         "fheaccel.models.assets",
     ],
     package_dir={"": "python", "fheaccel.models": "models"},
-    package_data={"fheaccel": ["py.typed", "*.pyi"], "fheaccel.models.assets": ["*"]},
+    package_data={
+        "fheaccel": ["py.typed", "*.pyi"],
+        "fheaccel.accel": ["chips/*.toml"],
+        "fheaccel.models.assets": ["*"],
+    },
     ext_modules=[Extension("fheaccel._native", sources=[])],
     cmdclass={"build_ext": BuildWithCMake},
 )

@@ -13,6 +13,7 @@ target_sources(fheaccel_core PRIVATE
   csrc/kernels/chips/cuda_launcher.cu
   csrc/kernels/cuda/convert.cu
   csrc/kernels/cuda/cuda_backend.cpp
+  csrc/kernels/cuda/event_clock.cpp
   csrc/kernels/cuda/ntt.cu
   csrc/kernels/cuda/products.cu
   csrc/kernels/cuda/sampling.cu

@@ -7,7 +7,18 @@ import pytest
 
 import fheaccel
 
-ORDER = ["_native", "core", "schemes", "circuits", "compiler", "nn", "api", "models", "cli"]
+ORDER = [
+    "_native",
+    "core",
+    "schemes",
+    "circuits",
+    "compiler",
+    "nn",
+    "accel",
+    "api",
+    "models",
+    "cli",
+]
 
 
 @pytest.mark.parametrize("layer", ORDER[1:])

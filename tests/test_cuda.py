@@ -69,6 +69,11 @@ def test_kernels_match_python_integers():
     run_pytest([] if HAS_GPU else virtual_gpu(), "test_kernels.py", "-k", "cuda")
 
 
+def test_events_time_a_profile_that_matches_its_trace():
+    selection = "-k", "not each_rank and not only_this_thread"
+    run_pytest([] if HAS_GPU else virtual_gpu(), "test_profile.py", *selection)
+
+
 def test_the_chips_dataflows_give_the_default_bits():
     selection = "-m", "not slow", "-k", "not on_the_host"
     run_pytest([] if HAS_GPU else virtual_gpu(), "test_chip_kernels.py", *selection)

@@ -15,5 +15,6 @@ using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 void bind_ranks(py::module_& m);
 void bind_devices(py::module_& m);
+void bind_accel(py::module_& m);
 
 }  // namespace fheaccel

@@ -129,4 +129,5 @@ PYBIND11_MODULE(_native, m) {
   fheaccel::bind_devices(m);
   fheaccel::bind_arithmetic(m);
   fheaccel::bind_encoding(m);
+  fheaccel::bind_accel(m);
 }

@@ -37,6 +37,11 @@ class HostCommunicator final : public Communicator {
 };
 
 void bind_links(py::module_& m) {
+  py::enum_<Collective>(m, "Collective")
+      .value("broadcast", Collective::kBroadcast)
+      .value("ring", Collective::kRing)
+      .value("aggregate", Collective::kAggregate)
+      .value("move", Collective::kMove);
   py::class_<Traffic>(m, "Traffic")
       .def_readonly("calls", &Traffic::calls)
       .def_readonly("polynomials", &Traffic::polynomials)
@@ -48,6 +53,9 @@ void bind_links(py::module_& m) {
   py::class_<HostCommunicator, Communicator, std::shared_ptr<HostCommunicator>>(m,
                                                                                 "HostCommunicator")
       .def(py::init<int, int, HostCommunicator::Start>());
+  py::class_<TraceCommunicator, Communicator, std::shared_ptr<TraceCommunicator>>(
+      m, "TraceCommunicator")
+      .def(py::init<int, int>());
   py::class_<Team>(m, "Team")
       .def(py::init<>())
       .def(py::init<std::shared_ptr<Communicator>, std::vector<int>>());

@@ -16,6 +16,7 @@
 #include <string>
 #include <vector>
 
+#include "kernels/clock.h"
 #include "kernels/modular.h"
 #include "kernels/sampling.h"
 
@@ -23,6 +24,7 @@ namespace fheaccel {
 
 constexpr int kMinLogSize = 10;
 constexpr int kMaxLogSize = 16;
+constexpr int kMaxTracedLogSize = 20;
 
 // A device that is absent, out of memory or failing.
 struct DeviceFailure : std::runtime_error {
@@ -59,6 +61,9 @@ struct Conversion {
   std::vector<Word> matrix;  // By rows of sources.size() + 1 residues.
 };
 
+// What a limb is part of. No kernel depends on it, but where a chip gets the limb from does.
+enum class Role : int32_t { kCiphertext, kPlaintext, kKey, kSeededKey };
+
 // All element-wise arithmetic, automorphisms and key products, in the NTT domain:
 //   out[i] = factor * sum over terms of x[automorphism_source(i, galois)] * y[i >> y_shift]
 // A null x stands for 1, and a null y for `constant`. A sum of no terms is zero. The sums of one
@@ -70,6 +75,7 @@ struct Products {
     Word galois;
     Word constant;
     int y_shift;
+    Role y_role = Role::kCiphertext;
   };
   struct Sum {
     Word* out;
@@ -107,6 +113,7 @@ class Backend {
   // Returns once the words have arrived.
   virtual void download(Word* host, const Word* from, size_t words) = 0;
   virtual void synchronize() = 0;
+  virtual std::unique_ptr<Clock> clock() { return std::make_unique<HostClock>(); }
 
   // These three take any log_size from kMinLogSize to the ring's: a shorter limb is a polynomial
   // of the subring, whose twiddles are a prefix of the ring's. The others work on whole limbs.
@@ -133,6 +140,8 @@ struct RingShape {
 std::vector<std::string> cpu_instruction_sets();
 std::unique_ptr<Backend> make_cpu_backend(const RingShape& ring, int threads,
                                           const std::string& instruction_set);
+
+std::unique_ptr<Backend> make_trace_backend();
 
 struct CudaDevice {
   std::string name;

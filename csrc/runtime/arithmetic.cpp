@@ -24,7 +24,8 @@ void append(const Ring& ring, int prime, const Term& term, std::vector<Products:
   const Word constant = term.y ? 1 : term.constant.modulo(ring.prime(prime));
   if (constant == 0 || (term.x && term.x->vanishes_at(prime))) return;
   terms.push_back({term.x ? term.x->limb(prime) : nullptr, term.y ? term.y->limb(prime) : nullptr,
-                   term.galois, constant, term.y ? ring.log_n() - term.y->log_size() : 0});
+                   term.galois, constant, term.y ? ring.log_n() - term.y->log_size() : 0,
+                   term.y ? term.y->role() : Role::kCiphertext});
 }
 
 }  // namespace

@@ -5,7 +5,6 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <string>
 #include <vector>
 
 #include "kernels/modular.h"
@@ -18,6 +17,8 @@ struct Message {
   std::shared_ptr<Word> words;
   size_t count;
 };
+
+enum class Collective { kBroadcast, kRing, kAggregate, kMove };
 
 // What one rank has done of one kind of collective.
 struct Traffic {
@@ -42,10 +43,19 @@ class Communicator {
   // matched in the order in which they start.
   virtual Wait start(std::vector<Message> sends, std::vector<Message> receives) = 0;
 
-  std::map<std::string, Traffic> traffic;
+  std::map<Collective, Traffic> traffic;
 
  private:
   int rank_, size_;
+};
+
+// In a trace nothing arrives, so nothing waits, and the ranks can run one after another.
+class TraceCommunicator final : public Communicator {
+ public:
+  using Communicator::Communicator;
+  Wait start(std::vector<Message>, std::vector<Message>) override {
+    return [] {};
+  }
 };
 
 }  // namespace fheaccel

@@ -44,16 +44,19 @@ std::vector<Poly> round_and_reduce(const RingPtr& ring, const Basis& basis, size
   std::vector<std::shared_ptr<Word>> scratch;
   std::vector<Word> words;
   for (size_t p = 0; p < count; ++p) {
-    const Poly& out = polys.emplace_back(ring, log_size, basis);
-    const double* coefficients = next(p);
-    const int digits = digits_needed(coefficients, degree);
-    words.assign(digits * size, 0);
-    const auto write = digits * kWordBits < 64 ? write_digits<int64_t> : write_digits<__int128>;
-    write(coefficients, degree, digits, size, words.data());
+    const Poly& out = polys.emplace_back(Poly(ring, log_size, basis).as(Role::kPlaintext));
+    int digits = 1;
+    if (ring->computes()) {
+      const double* coefficients = next(p);
+      digits = digits_needed(coefficients, degree);
+      words.assign(digits * size, 0);
+      const auto write = digits * kWordBits < 64 ? write_digits<int64_t> : write_digits<__int128>;
+      write(coefficients, degree, digits, size, words.data());
+    }
     std::vector<const Word*> limbs;
     for (int d = 0; d < digits; ++d) {
       Word* limb = scratch.emplace_back(ring->pool().take(log_size)).get();
-      ring->kernels()->upload(limb, &words[d * size], size);
+      ring->kernels()->upload(limb, words.data() + d * size, size);
       limbs.push_back(limb);
     }
     conversions.push_back(from_digits(limbs, out));

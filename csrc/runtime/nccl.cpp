@@ -250,7 +250,7 @@ class Link final : public NcclCommunicator, public std::enable_shared_from_this<
 
 std::shared_ptr<NcclCommunicator> make_nccl_communicator(RingPtr ring, int rank, int size) {
   if (rank < 0 || rank >= size) throw std::invalid_argument("ranks run from 0 to size - 1");
-  const cuda::Queue backend = cuda::queue_of(*ring->kernels().backend);
+  const cuda::Queue backend = cuda::queue_of(*ring->backend());
   const cuda::DeviceScope scope(backend.device);
   return std::make_shared<Link>(std::move(ring), backend, rank, size);
 }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "runtime/record.h"
+
 namespace fheaccel {
 namespace {
 
@@ -49,6 +51,21 @@ RingShape Ring::validated(RingShape shape) {
   return shape;
 }
 
+Ring::Ring(RingShape shape)
+    : shape_(std::move(shape)),
+      backend_(make_trace_backend()),
+      pool_(std::make_shared<Pool>(backend_)),
+      computes_(false) {
+  if (log_n() < kMinLogSize || log_n() > kMaxTracedLogSize) {
+    throw std::invalid_argument("traced ring degrees run from 2^10 to 2^20");
+  }
+}
+
+Ring::Kernels Ring::kernels() const {
+  Record* record = Record::of(*this);
+  return {std::unique_lock(mutex_), record ? record : backend_.get()};
+}
+
 Poly::Poly(RingPtr ring, int log_size, const Basis& basis)
     : ring_(std::move(ring)), log_size_(log_size) {
   if (log_size < kMinLogSize || log_size > ring_->log_n()) {
@@ -67,6 +84,19 @@ Poly Poly::upload(RingPtr ring, int log_size, const Basis& basis, const Word* wo
     words += poly.size();
   }
   return poly;
+}
+
+Poly Poly::given(RingPtr ring, const Basis& basis) {
+  if (ring->computes()) throw std::invalid_argument("only a trace has limbs without words");
+  const Poly poly(ring, ring->log_n(), basis);
+  for (int prime : basis) ring->kernels()->upload(poly.limb(prime), nullptr, 0);
+  return poly;
+}
+
+Poly Poly::as(Role role) const {
+  Poly labelled = *this;
+  labelled.role_ = role;
+  return labelled;
 }
 
 void Poly::download(Word* words) const {

@@ -32,7 +32,10 @@ class Ring {
       : shape_(validated(std::move(shape))),
         backend_(make_backend(shape_)),
         pool_(std::make_shared<Pool>(backend_)) {}
+  // For a trace, which takes larger rings, and any primes in place of a chip's wider ones.
+  explicit Ring(RingShape shape);
 
+  bool computes() const { return computes_; }
   int log_n() const { return shape_.log_n; }
   const std::vector<Word>& primes() const { return shape_.primes; }
   Word prime(int index) const { return shape_.primes.at(index); }
@@ -40,13 +43,15 @@ class Ring {
   std::string device() const { return backend_->device(); }
   std::string description() const { return backend_->description(); }
 
-  // The back end, for one call: `ring.kernels()->ntt(...)`. Other threads wait meanwhile.
+  // The back end, or this thread's record of it, for one call: `ring.kernels()->ntt(...)`. Other
+  // threads wait meanwhile.
   struct Kernels {
     std::unique_lock<std::mutex> lock;
     Backend* backend;
     Backend* operator->() const { return backend; }
   };
-  Kernels kernels() const { return {std::unique_lock(mutex_), backend_.get()}; }
+  Kernels kernels() const;
+  const std::shared_ptr<Backend>& backend() const { return backend_; }
 
  private:
   static RingShape validated(RingShape shape);
@@ -54,6 +59,7 @@ class Ring {
   RingShape shape_;
   std::shared_ptr<Backend> backend_;
   std::shared_ptr<Pool> pool_;
+  bool computes_ = true;
   mutable std::mutex mutex_;
 };
 using RingPtr = std::shared_ptr<Ring>;
@@ -68,11 +74,15 @@ class Poly {
 
   static Poly upload(RingPtr ring, int log_size, const Basis& basis, const Word* words);
   void download(Word* words) const;
+  // An input or a key of a trace.
+  static Poly given(RingPtr ring, const Basis& basis);
 
   const RingPtr& ring() const { return ring_; }
   int log_size() const { return log_size_; }
   size_t size() const { return size_t{1} << log_size_; }
   const Basis& basis() const { return basis_; }
+  Role role() const { return role_; }
+  Poly as(Role role) const;
 
   bool has(int prime) const { return position(prime) < basis_.size(); }
   // Whether the limb is zero by construction, and has no memory.
@@ -97,6 +107,7 @@ class Poly {
 
   RingPtr ring_;
   int log_size_;
+  Role role_ = Role::kCiphertext;
   Basis basis_;
   std::vector<std::shared_ptr<Word>> limbs_;
 };

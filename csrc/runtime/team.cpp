@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "runtime/arithmetic.h"
+#include "runtime/record.h"
 
 namespace fheaccel {
 namespace {
@@ -29,10 +30,28 @@ std::vector<Parcel> pack(const Ring& ring, const std::vector<std::vector<Limb>>&
   return parcels;
 }
 
+// Tells this thread's record, if it has one, and returns what to call after the transfer.
+std::function<void()> note(Collective kind, int self, const std::vector<int>& ranks,
+                           const std::vector<Parcel>& outgoing,
+                           const std::vector<Parcel>& incoming) {
+  Record* record = nullptr;
+  const auto messages = [&](const std::vector<Parcel>& parcels) {
+    std::vector<Record::Message> listed;
+    for (size_t i = 0; i < ranks.size(); ++i) {
+      if (ranks[i] == self || !parcels[i].size()) continue;
+      if (!(record = Record::of(*parcels[i].ring()))) break;
+      auto& limbs = listed.emplace_back(Record::Message{ranks[i], {}}).limbs;
+      for (size_t k = 0; k < parcels[i].size(); ++k) limbs.push_back(parcels[i].limb(k).get());
+    }
+    return listed;
+  };
+  const auto sends = messages(outgoing), receives = messages(incoming);
+  return record ? record->note_collective(kind, sends, receives) : [] {};
+}
+
 // Parcel i goes to, or comes from, ranks[i]. This rank's own and the empty ones stay.
-Communicator::Wait transfer(Communicator& link, const std::vector<int>& ranks,
-                            const std::string& kind, size_t polys,
-                            const std::vector<Parcel>& outgoing,
+Communicator::Wait transfer(Communicator& link, const std::vector<int>& ranks, Collective kind,
+                            size_t polys, const std::vector<Parcel>& outgoing,
                             const std::vector<Parcel>& incoming) {
   Traffic& traffic = link.traffic[kind];
   traffic.calls += 1;
@@ -44,13 +63,18 @@ Communicator::Wait transfer(Communicator& link, const std::vector<int>& ranks,
     if (incoming[i].size()) receives.push_back(incoming[i].message(ranks[i]));
     traffic.bytes += outgoing[i].limb_bytes();
   }
-  return link.start(std::move(sends), std::move(receives));
+  const auto finish = note(kind, link.rank(), ranks, outgoing, incoming);
+  return [wait = link.start(std::move(sends), std::move(receives)), finish] {
+    wait();
+    finish();
+  };
 }
 
 }  // namespace
 
 Parcel::Parcel(const Ring& ring, size_t limbs)
-    : words_(limbs ? ring.pool().take(ring.log_n(), limbs) : nullptr),
+    : ring_(&ring),
+      words_(limbs ? ring.pool().take(ring.log_n(), limbs) : nullptr),
       limbs_(limbs),
       log_n_(ring.log_n()) {}
 
@@ -76,7 +100,7 @@ Basis Team::share(const Basis& basis, int member) const {
 }
 
 Team::Wait Team::broadcast(const std::vector<Parcel>& parcels, size_t polys) const {
-  return exchange("broadcast", polys, std::vector(size(), parcels[self_]), parcels);
+  return exchange(Collective::kBroadcast, polys, std::vector(size(), parcels[self_]), parcels);
 }
 
 Team::Wait Team::pass_on(const std::vector<Parcel>& parcels, int hop, size_t polys) const {
@@ -84,7 +108,7 @@ Team::Wait Team::pass_on(const std::vector<Parcel>& parcels, int hop, size_t pol
   std::vector<Parcel> outgoing(size()), incoming(size());
   outgoing[ahead(size() - 1)] = parcels[ahead(hop)];
   incoming[ahead(1)] = parcels[ahead(hop + 1)];
-  return exchange("ring", polys, outgoing, incoming);
+  return exchange(Collective::kRing, polys, outgoing, incoming);
 }
 
 std::vector<Poly> Team::aggregate(const std::vector<Poly>& polys, const Basis& basis,
@@ -107,12 +131,11 @@ std::vector<Poly> Team::aggregate(const std::vector<Poly>& polys, const Basis& b
       sums[p].push_back({arriving, {}, {}});
     }
   }
-  exchange("aggregate", polys.size(), pack(*ring, outgoing), incoming)();
+  exchange(Collective::kAggregate, polys.size(), pack(*ring, outgoing), incoming)();
   return sum_products(ring, own, sums);
 }
 
-Team::Wait Team::exchange(const std::string& kind, size_t polys,
-                          const std::vector<Parcel>& outgoing,
+Team::Wait Team::exchange(Collective kind, size_t polys, const std::vector<Parcel>& outgoing,
                           const std::vector<Parcel>& incoming) const {
   if (size() == 1) return [] {};
   return transfer(*link_, ranks_, kind, polys, outgoing, incoming);
@@ -140,7 +163,7 @@ std::vector<Poly> redistribute(Communicator& link, const std::vector<Move>& move
     everyone.push_back(everyone.size());
     incoming.emplace_back(*ring, std::exchange(count, 0));
   }
-  transfer(link, everyone, "move", moves.size(), pack(*ring, outgoing), incoming)();
+  transfer(link, everyone, Collective::kMove, moves.size(), pack(*ring, outgoing), incoming)();
 
   std::vector<Poly> results;
   for (const auto& [held, basis, from, to] : moves) {

@@ -12,12 +12,14 @@ class Parcel {
   Parcel() = default;
   Parcel(const Ring& ring, size_t limbs);
 
+  const Ring* ring() const { return ring_; }
   size_t size() const { return limbs_; }
   size_t limb_bytes() const { return limbs_ * sizeof(Word) << log_n_; }
   std::shared_ptr<Word> limb(size_t index) const;
   Message message(int peer) const;
 
  private:
+  const Ring* ring_ = nullptr;
   std::shared_ptr<Word> words_;
   size_t limbs_ = 0;
   int log_n_ = 0;
@@ -50,7 +52,7 @@ class Team {
                               const Basis& shared) const;
 
  private:
-  Wait exchange(const std::string& kind, size_t polys, const std::vector<Parcel>& outgoing,
+  Wait exchange(Collective kind, size_t polys, const std::vector<Parcel>& outgoing,
                 const std::vector<Parcel>& incoming) const;
 
   std::shared_ptr<Communicator> link_;

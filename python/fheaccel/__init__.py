@@ -1,6 +1,7 @@
 """Fully homomorphic encryption on CPUs and GPUs. The names below are the whole public interface."""
 
-from fheaccel import distributed
+from fheaccel import accel, distributed
+from fheaccel.accel.profiling import Profile, profile
 from fheaccel.api.ciphertext import Ciphertext
 from fheaccel.api.client import Client, EncryptedBatch
 from fheaccel.api.context import Context
@@ -22,14 +23,17 @@ __all__ = [
     "EvaluationKeys",
     "FheError",
     "Params",
+    "Profile",
     "Program",
     "PublicKey",
     "SecretKey",
     "Server",
     "Spec",
+    "accel",
     "compile",
     "distributed",
     "load",
+    "profile",
     "save",
     "streams",
 ]

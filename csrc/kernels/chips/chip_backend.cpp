@@ -2,9 +2,9 @@
 #include <algorithm>
 
 #include "kernels/chips/chips.h"
-#include "kernels/chips/forwarding_backend.h"
 #include "kernels/chips/passes.h"
 #include "kernels/chips/workspace.h"
+#include "kernels/forwarding_backend.h"
 #include "kernels/twiddles.h"
 
 namespace fheaccel::chips {

@@ -5,10 +5,11 @@
 #include <utility>
 
 #include "kernels/backend.h"
-#include "kernels/chips/forwarding_backend.h"
+#include "kernels/cuda/event_clock.h"
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/status.h"
 #include "kernels/cuda/stream.h"
+#include "kernels/forwarding_backend.h"
 #include "kernels/twiddles.h"
 
 namespace fheaccel {
@@ -59,6 +60,8 @@ class CudaBackend final : public Backend {
     const DeviceScope scope(device_);
     stream_.synchronize();
   }
+
+  std::unique_ptr<Clock> clock() override { return make_event_clock(queue()); }
 
   void ntt(int log_size, const std::vector<Transform>& limbs) override {
     const DeviceScope scope(device_);
@@ -198,7 +201,7 @@ class CudaBackend final : public Backend {
 
 Queue queue_of(const Backend& backend) {
   if (const auto* gpu = dynamic_cast<const CudaBackend*>(&backend)) return gpu->queue();
-  if (const auto* outer = dynamic_cast<const chips::ForwardingBackend*>(&backend)) {
+  if (const auto* outer = dynamic_cast<const ForwardingBackend*>(&backend)) {
     return queue_of(outer->inner());
   }
   throw std::invalid_argument("the ring is not on a GPU");

@@ -67,7 +67,7 @@ class Ciphertext(Operators):
         with context._peers.in_step():
             context._evaluator.ring.synchronize()
         context._peers.agree("cpu", {"results": self._history}, cure)
-        with context._peers.in_step():
+        with context._working("gather"):
             (value,) = context._gather([(self._value, context._evaluator.team)])
         return replace(self, _value=value, _context=None, _history="")
 
@@ -114,7 +114,7 @@ class Ciphertext(Operators):
             raise LevelError(f"no levels left for this multiplication; raise the depth, or {cure}")
         placed = {x: x._to(context) for x in dict.fromkeys(operands)}
         values = [placed[x]._value for x in operands]
-        with context._peers.in_step():
+        with context._working(type(operation).__name__.lower()):
             value = operations.run(context._evaluator, operation, values, level)
         history = ""
         if context._peers.others:

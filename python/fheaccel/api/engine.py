@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
+from fheaccel.accel import profiling
 from fheaccel.api.keyset import EvaluationKeys
 from fheaccel.core import teams
 from fheaccel.core.devices import host_ring
@@ -26,6 +28,14 @@ class Engine:
         rank = f", rank {self._peers.rank} of {self._peers.size}" if self._peers.others else ""
         return f"{type(self).__name__}({self.device}: {self._evaluator.ring.description}{rank})"
 
+    @contextmanager
+    def _working(self, name: str) -> Iterator[Callable[[str], None]]:
+        """Around work that all the ranks do. What it yields names the next step, for a profile."""
+        peers, ring = self._peers, self._evaluator.ring
+        with peers.in_step(), profiling.recording(ring, peers.rank, peers.size) as begin_step:
+            begin_step(name)
+            yield begin_step
+
     def _scatter(self, x: Value, team: Team) -> Value:
         """This rank's limbs of a value that every rank has whole."""
         ev = self._evaluator
@@ -45,7 +55,7 @@ class Engine:
         rank, and the bytes of them all."""
         link, own = self._evaluator.switcher.link, {}
         if link is not None:
-            own = {kind: (t.calls, t.polynomials, t.bytes) for kind, t in link.traffic.items()}
+            own = {kind.name: (t.calls, t.polynomials, t.bytes) for kind, t in link.traffic.items()}
             link.traffic = {}
         everyone = self._peers.gather("the count of traffic", own)
         totals = {}

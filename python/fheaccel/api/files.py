@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 from typing import Any
 
 from fheaccel.api import records
 from fheaccel.core import container
-from fheaccel.core.errors import InputError
+from fheaccel.core.paths import as_path
 
 
 def save(obj: Any, path: str | os.PathLike[str]) -> None:
@@ -17,16 +16,10 @@ def save(obj: Any, path: str | os.PathLike[str]) -> None:
     A file that holds a secret key is readable by its owner alone.
     """
     contents, tensors = records.encode(obj, "save")
-    container.write(_as_path(path), contents, tensors, private=records.holds_secret(obj))
+    container.write(as_path(path), contents, tensors, private=records.holds_secret(obj))
 
 
 def load(path: str | os.PathLike[str]) -> Any:
     """What `save` wrote. Evaluation keys are read as they are first used, and only in part by a
     rank that needs no more."""
-    return records.decode(container.Reader(_as_path(path)))
-
-
-def _as_path(path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"the path must be a string or a Path, not {type(path).__name__}")
-    return Path(path)
+    return records.decode(container.Reader(as_path(path)))

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from fheaccel.accel import workloads
+from fheaccel.accel.profiling import Profile
 from fheaccel.api import tracing
 from fheaccel.api.spec import Spec
 from fheaccel.api.values import as_integer, as_ranks, require_type
@@ -79,6 +81,10 @@ class Program:
         """
         packed, batched = self.spec._pack(inputs)
         return self.spec._unpack(simulation.simulate(self.params, self._placement, packed), batched)
+
+    def trace(self) -> Profile:
+        """Every rank's kernels and collectives for one sample, without keys or arithmetic."""
+        return workloads.trace(self.params, self._placement, Policy(self._ranks))
 
     def __repr__(self) -> str:
         ledger = self._needs(Policy(self._ranks)).ledger

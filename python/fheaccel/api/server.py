@@ -93,10 +93,11 @@ class Server(Engine):
         results: list[Ports] = []
 
         def observe(index: int, values: Mapping[int, Value]) -> None:
+            begin_step(steps[index].node.name)
             done = len(results) // width + elapsed[index] / max(elapsed[-1], 1)
             report(done / len(rounds), steps[index].node.name)
 
-        with self._peers.in_step():
+        with self._working("input") as begin_step:
             for side_by_side in rounds:
                 held = []
                 for sample, team in zip(side_by_side, self._teams, strict=False):
@@ -104,6 +105,7 @@ class Server(Engine):
                     operands = [[self._scatter(x, team) for x in port] for port in sample]
                     watch = observe if own else lambda *_: None
                     held.append((execute(ev, self._program._placement, operands, watch), team))
+                begin_step("gather")
                 whole = iter(self._gather([(x, t) for ports, t in held for p in ports for x in p]))
                 results += [[[next(whole) for _ in port] for port in ports] for ports, _ in held]
         report(1.0, "done")
@@ -126,6 +128,7 @@ class Server(Engine):
             raise MismatchError("the checkpoint is of other inputs; give another folder")
 
         def observe(index: int, values: Mapping[int, Value]) -> None:
+            begin_step(placement.steps[index].node.name)
             done = len(state.results) + elapsed[index] / max(elapsed[-1], 1)
             progress(done / len(inputs), placement.steps[index].node.name)
 
@@ -137,7 +140,7 @@ class Server(Engine):
                     state := replace(state, step=index, live=tuple(zip(values, whole, strict=True)))
                 )
 
-        with self._peers.in_step():
+        with self._working("input") as begin_step:
             for sample in inputs._samples[len(state.results) :]:
                 execution = Execution(ev, placement)
                 live = state.live or zip(chain(*placement.inputs), chain(*sample), strict=True)

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from fheaccel.cli import bert, info, resnet
+from fheaccel.cli import bert, info, project, resnet
 from fheaccel.core.errors import FheError
 
 app = typer.Typer(
@@ -14,6 +14,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(info.info)
+app.command()(project.project)
 run = typer.Typer(help="Run a model encrypted, beside PyTorch.", no_args_is_help=True)
 run.command()(resnet.resnet20)
 run.command()(bert.bert)

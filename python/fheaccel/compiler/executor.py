@@ -8,7 +8,7 @@ from typing import TypeAlias, TypeVar
 
 from fheaccel.compiler import operations
 from fheaccel.compiler.graph import Input
-from fheaccel.compiler.placement import Placement
+from fheaccel.compiler.placement import Placement, Step
 from fheaccel.core.teams import Team
 from fheaccel.schemes.ckks.evaluator import Evaluator, Value
 
@@ -25,6 +25,15 @@ def execute(ev: Evaluator, placement: Placement, inputs: Ports, observe: Observe
     """The inputs and the results are on the evaluator's whole team."""
     values = dict(zip(_flat(placement.inputs), _flat(inputs), strict=True))
     return Execution(ev, placement).run(values, observe)
+
+
+def run_batch(ev: Evaluator, batch: Sequence[Step], operands: Sequence[Value]) -> list[Value]:
+    """One step, or several rotations, from the operands of each in turn."""
+    operation, level = batch[0].node.operation, batch[0].level
+    if operations.is_turn(operation):
+        turns = [(x, step.node.operation) for x, step in zip(operands, batch, strict=True)]
+        return operations.run_turns(ev, turns, level)
+    return [operations.run(ev, operation, operands, level)]
 
 
 class Execution:
@@ -95,16 +104,13 @@ class Execution:
         )
 
     def _compute(self, batch: list[int]) -> None:
-        step, team = self._steps[batch[0]], self.teams[batch[0]]
-        if operations.is_turn(step.node.operation):
-            nodes = (self._steps[i].node for i in batch)
-            turns = [(self._on(node.inputs[0], team), node.operation) for node in nodes]
-            results = operations.run_turns(self._ev.on(team), turns, step.level)
-            self._values |= zip(batch, results, strict=True)
-        elif not isinstance(step.node.operation, Input):
-            operands = [self._on(i, team) for i in step.node.inputs]
-            result = operations.run(self._ev.on(team), step.node.operation, operands, step.level)
-            self._values[batch[0]] = result
+        steps, team = [self._steps[i] for i in batch], self.teams[batch[0]]
+        if not isinstance(steps[0].node.operation, Input):
+            operands = [self._on(i, team) for step in steps for i in step.node.inputs]
+            self._values |= zip(batch, self._run_on(team, steps, operands), strict=True)
+
+    def _run_on(self, team: Team, batch: Sequence[Step], operands: Sequence[Value]) -> list[Value]:
+        return run_batch(self._ev.on(team), batch, operands)
 
     def _fetch(self, wanted: Iterable[tuple[int, Team]]) -> None:
         missing = [

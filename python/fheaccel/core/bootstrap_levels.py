@@ -20,9 +20,10 @@ BOTTOM_BITS = 50
 MESSAGE_RATIO = 2.0**11
 
 # FFT stages merged into each matrix.
-TO_COEFFICIENTS_STAGES = 5
-TO_SLOTS_STAGES = 4
+_TO_COEFFICIENTS_STAGES = 5
+_TO_SLOTS_STAGES = 4
 TO_COEFFICIENTS_MATRICES = 3
+TO_SLOTS_MATRICES = 4
 
 # From the bottom: three double angles, a polynomial of degree 15, and one squaring. The earlier a
 # step, the more its noise is amplified.
@@ -36,9 +37,18 @@ _TRANSFORMED_BITS = 58.5
 _MATRIX_PRECISION_BITS = 33.5
 
 
-def stage_groups(slots: int, size: int) -> list[range]:
+def to_coefficients_groups(slots: int) -> list[range]:
+    return _stage_groups(slots, _TO_COEFFICIENTS_STAGES, TO_COEFFICIENTS_MATRICES)
+
+
+def to_slots_groups(slots: int) -> list[range]:
+    return _stage_groups(slots, _TO_SLOTS_STAGES, TO_SLOTS_MATRICES)[::-1]
+
+
+def _stage_groups(slots: int, size: int, most: int) -> list[range]:
     """The FFT's stages, shortest stride first, so that all slot counts share rotation keys."""
     stages = slots.bit_length() - 1
+    size = max(size, math.ceil(stages / most))  # Only a traced ring has that many.
     return [range(i, min(i + size, stages)) for i in range(0, max(stages, 1), size)]
 
 
@@ -59,7 +69,7 @@ class UpperLevels:
     @staticmethod
     def plan(log_n: int, slots: int, output_bits: int) -> UpperLevels:
         reduction = tuple(itertools.accumulate(REDUCTION_STEPS, initial=output_bits))[::-1]
-        groups = stage_groups(slots, TO_SLOTS_STAGES)[::-1]
+        groups = to_slots_groups(slots)
         matrix_bits = [_MATRIX_PRECISION_BITS + group.stop / 2 + len(group) for group in groups]
         scale: float = _RAISED_BITS + log_n - slots.bit_length()
         top = 10 * math.ceil((scale + sum(matrix_bits) - _TRANSFORMED_BITS) / 10) + reduction[0]
@@ -76,3 +86,19 @@ class UpperLevels:
             levels.append(levels[-1] - step)
             scales.append(round(scale))
         return UpperLevels(tuple(levels), tuple(scales), reduction)
+
+
+@dataclass(frozen=True)
+class BootstrapSizes:
+    """The bits that each step takes of a chain."""
+
+    lower: tuple[int, ...]  # From the user's lowest level down to the bottom.
+    reduction_steps: tuple[int, ...] = REDUCTION_STEPS
+
+    @staticmethod
+    def below(lowest_bits: int) -> BootstrapSizes:
+        step = (lowest_bits - BOTTOM_BITS) // TO_COEFFICIENTS_MATRICES
+        return BootstrapSizes(tuple(range(lowest_bits, BOTTOM_BITS - 1, -step)))
+
+    def upper(self, log_n: int, slots: int, output_bits: int) -> UpperLevels:
+        return UpperLevels.plan(log_n, slots, output_bits)

@@ -130,18 +130,18 @@ def _is_prime(number: int) -> bool:
     return all(number % divisor for divisor in range(3, math.isqrt(number) + 1, 2))
 
 
-def _primes_from(start: int, step: int) -> Iterator[int]:
+def primes_from(start: int, step: int) -> Iterator[int]:
     return filter(_is_prime, itertools.count(start + 1, step))
 
 
 def _large_primes(log_n: int, count: int) -> tuple[int, ...]:
     step = 2 << log_n
-    return tuple(itertools.islice(_primes_from((1 << MAIN_BITS) - step, -step), count))
+    return tuple(itertools.islice(primes_from((1 << MAIN_BITS) - step, -step), count))
 
 
 @cache
 def _small_primes(log_n: int) -> tuple[int, ...]:
     """Alternately above and below 2^25, so that their products stay near the nominal size."""
     step = 2 << log_n
-    pairs = zip(_primes_from(1 << SMALL_BITS, step), _primes_from((1 << SMALL_BITS) - step, -step))  # noqa: B905
+    pairs = zip(primes_from(1 << SMALL_BITS, step), primes_from((1 << SMALL_BITS) - step, -step))  # noqa: B905
     return tuple(itertools.islice(itertools.chain.from_iterable(pairs), 5))

@@ -5,12 +5,10 @@ from __future__ import annotations
 import json
 import math
 import os
-import secrets
 import struct
 import weakref
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +18,7 @@ from safetensors import SafetensorError, safe_open
 
 from fheaccel.core.arrays import Array
 from fheaccel.core.errors import FileError
+from fheaccel.core.paths import replacing
 
 FORMAT_VERSION = 1
 _DTYPES = {
@@ -81,33 +80,15 @@ def write(path: Path, contents: Any, tensors: Mapping[str, Tensor], private: boo
     checksums = {
         n: _checksum(b"") * _checksummed_parts(t.dtype, t.shape) for n, t in tensors.items()
     }
-    target = Path(os.path.realpath(path))
-    draft = target.parent / f".fheaccel-{secrets.token_hex(8)}"
-    try:
-        if target.exists() and not target.is_file():
-            raise FileError(f"cannot write {path}: it is not a regular file; name another")
-        descriptor = os.open(
-            draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666
-        )
-        with open(descriptor, "wb") as file:
-            file.seek(len(_header(text, tensors, checksums)))
-            for name, tensor in tensors.items():
-                array = np.ascontiguousarray(tensor.make(), tensor.dtype)
-                parts = array.reshape(_checksummed_parts(tensor.dtype, tensor.shape), -1)
-                checksums[name] = "".join(map(_checksum, parts))
-                file.write(array.data)
-            file.seek(0)
-            file.write(_header(text, tensors, checksums))
-            file.flush()
-            os.fsync(descriptor)
-        draft.replace(target)
-    except OSError as error:
-        raise FileError(
-            f"cannot write {path}: {error.strerror}; check the folder's permissions and space"
-        ) from error
-    finally:
-        with suppress(OSError):
-            draft.unlink()
+    with replacing(path, private) as file:
+        file.seek(len(_header(text, tensors, checksums)))
+        for name, tensor in tensors.items():
+            array = np.ascontiguousarray(tensor.make(), tensor.dtype)
+            parts = array.reshape(_checksummed_parts(tensor.dtype, tensor.shape), -1)
+            checksums[name] = "".join(map(_checksum, parts))
+            file.write(array.data)
+        file.seek(0)
+        file.write(_header(text, tensors, checksums))
 
 
 class Reader:

@@ -37,6 +37,10 @@ class DeviceError(FheError):
     """A device that is absent, unsupported or too small."""
 
 
+class ChipError(FheError):
+    """A chip that is described wrongly, or that cannot run a workload."""
+
+
 class FileError(FheError):
     """A file that cannot be read or written."""
 

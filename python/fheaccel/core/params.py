@@ -9,6 +9,7 @@ from dataclasses import astuple, dataclass
 from functools import cached_property
 
 from fheaccel.core import bootstrap_levels
+from fheaccel.core.bootstrap_levels import BootstrapSizes
 from fheaccel.core.chain import MAIN_BITS, SMALL_BITS, Chain, Level, prime_counts, span
 from fheaccel.core.cost import key_switch_cost
 from fheaccel.core.errors import ParameterError
@@ -47,8 +48,8 @@ class Params:
         """The fastest parameters that allow `depth` multiplications at 128-bit security.
 
         No slot may ever exceed `max_value`. With `bootstrap`, `depth` is what a bootstrap leaves.
-        `log_n` fixes the ring degree and `digits` the key-switching digits. `insecure=True` lifts
-        the security check, for tests.
+        `log_n` fixes the ring degree and `digits` the key-switching digits, of which 128 give one
+        for each limb. `insecure=True` lifts the security check, for tests.
         """
         depth = _whole_number("depth", depth, range(MAX_DEPTH + 1))
         scale_bits = _whole_number("scale_bits", scale_bits, SCALE_BITS)
@@ -108,6 +109,10 @@ class Params:
         return self._chain.ladder(bottom, [self.scale_bits] * self.depth)
 
     @cached_property
+    def _bootstrap_sizes(self) -> BootstrapSizes:
+        return BootstrapSizes.below(self._lowest_bits)
+
+    @cached_property
     def _fingerprint(self) -> str:
         return hashlib.sha256(repr(astuple(self)).encode()).hexdigest()[:32]
 
@@ -159,20 +164,20 @@ def _lowest_bits(depth: int, scale_bits: int, message_bits: float, bootstrap: bo
 
 def _shapes(log_n: int, levels: list[int], digits: int | None, bootstrap: bool) -> list[_Shape]:
     if bootstrap:
+        sizes = BootstrapSizes.below(levels[0])
         plans = [
-            bootstrap_levels.UpperLevels.plan(log_n, 1 << log_slots, output)
+            sizes.upper(log_n, 1 << log_slots, output)
             for log_slots in range(log_n)
             for output in levels
         ]
-        step = (levels[0] - bootstrap_levels.BOTTOM_BITS) // (
-            bootstrap_levels.TO_COEFFICIENTS_MATRICES
-        )
-        lower = range(bootstrap_levels.BOTTOM_BITS, levels[0], step)
-        levels = [*lower, *(bits for plan in plans for bits in plan.to_slots + plan.reduction)]
+        levels = [
+            *sizes.lower,
+            *(bits for plan in plans for bits in plan.to_slots + plan.reduction),
+        ]
     main, small = span(levels)
     counts = [digits] if digits else range(1, main + small + 1)
-    sizes = sorted({math.ceil((main + small) / count) for count in counts})
-    return [_Shape(log_n, main, small, special) for special in sizes]
+    specials = sorted({math.ceil((main + small) / count) for count in counts})
+    return [_Shape(log_n, main, small, special) for special in specials]
 
 
 def _insecure(shape: _Shape, digits: int | None) -> ParameterError:

@@ -20,7 +20,7 @@ def simulate(ev: Simulator, x: Value, level: Level, bound: float, is_complex: bo
 
     # Each double angle amplifies the rescaling before it; k of them by 2^k / sin(a), for an angle
     # a that is an odd multiple of pi / 2^(k + 1), which is 2^k * sqrt(2^k) in the mean square.
-    tail = reduction_levels(ev.chain, level, bound)[: -DOUBLE_ANGLES - 2 : -1]
+    tail = reduction_levels(ev.params, level, bound)[: -DOUBLE_ANGLES - 2 : -1]
     reduction = math.hypot(
         *(ev.rescaling_noise(at, x.slots) * 8 ** (k / 2) for k, at in enumerate(tail))
     )

@@ -17,7 +17,6 @@ from fheaccel.core.dataflows import Flow, Policy
 from fheaccel.core.params import Params
 from fheaccel.core.rlwe import Pair
 from fheaccel.core.teams import Team
-from fheaccel.schemes.ckks.encoding import encode
 from fheaccel.schemes.ckks.evaluator import Combination, Evaluator, Move, Schedule, Turn, Value
 from fheaccel.schemes.ckks.plaintexts import Plaintexts
 from fheaccel.schemes.ckks.recorder import Recorder
@@ -202,7 +201,7 @@ class EncryptedEvaluator(Evaluator):
     def _plain(self, value: Plain, basis: Basis, scale: float) -> Poly | int:
         if isinstance(value, float | int):
             return round(value * scale)
-        return encode(self.ring, self._own(basis), np.atleast_1d(value), scale)
+        return self.plaintexts.vector(self._own(basis), np.atleast_1d(value), scale)
 
     def _own(self, basis: Basis) -> Basis:
         return teams.share(basis, self.team, self.rank)

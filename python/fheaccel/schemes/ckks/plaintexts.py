@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 import numpy as np
 
 from fheaccel import _native as native
+from fheaccel.core.arrays import Array
 from fheaccel.core.chain import Basis
+from fheaccel.schemes.ckks.encoding import encode
 from fheaccel.schemes.ckks.evaluator import GiantStep, Schedule
 
 # Giant steps are summed in batches with about this much plaintext, each reading the babies once.
@@ -19,6 +21,7 @@ DEFAULT_BUDGET = 2 << 30
 _SHORTEST_LIMB = 1024
 
 Batch: TypeAlias = list[tuple[GiantStep, list[native.Poly]]]
+Encoder: TypeAlias = Callable[[GiantStep], list[native.Poly]]
 
 
 def diagonal_bytes(schedule: Schedule, basis: Basis) -> int:
@@ -34,6 +37,9 @@ class Plaintexts:
         self._ring, self._budget, self._keep_all = ring, budget, keep_all
         self._kept: OrderedDict[tuple[Schedule, Basis, float], list[Batch]] = OrderedDict()
 
+    def vector(self, basis: Basis, values: Array, scale: float) -> native.Poly:
+        return encode(self._ring, basis, values, scale)
+
     def batches(self, schedule: Schedule, basis: Basis, scale: float) -> Iterator[Batch]:
         """The giant steps from last to first, each with a plaintext for each of its terms."""
         if not (schedule.recurring or self._keep_all):
@@ -45,12 +51,20 @@ class Plaintexts:
             self._kept.popitem(last=False)
         return iter(batches)
 
-    def _encode(self, schedule: Schedule, basis: Basis, scale: float) -> Iterator[Batch]:
+    def encoder(self, schedule: Schedule, basis: Basis, scale: float) -> Encoder:
         diagonals = schedule.matrix.diagonals()
+
+        def plaintexts_of(giant: GiantStep) -> list[native.Poly]:
+            rows = np.roll(diagonals[[index for index, _ in giant.terms]], giant.rotation, axis=1)
+            return native.encode(self._ring, basis, rows, scale)
+
+        return plaintexts_of
+
+    def _encode(self, schedule: Schedule, basis: Basis, scale: float) -> Iterator[Batch]:
+        plaintexts_of = self.encoder(schedule, basis, scale)
         batch: Batch = []
         for giant in reversed(schedule.giants):
-            rows = np.roll(diagonals[[index for index, _ in giant.terms]], giant.rotation, axis=1)
-            batch.append((giant, native.encode(self._ring, basis, rows, scale)))
+            batch.append((giant, plaintexts_of(giant)))
             if (
                 sum(len(polys) for _, polys in batch) * diagonal_bytes(schedule, basis)
                 > BATCH_BYTES

@@ -53,8 +53,8 @@ class Switcher:
         digits = flow.digits(self.rank)
         by_operand: dict[Poly, list[native.KeyUse]] = {}
         for operand, purpose, result in uses:
-            key = self._key(flow.key_name(purpose))
-            use = native.KeyUse([key[digit] for digit in digits], keys.galois_of(purpose), result)
+            key = [self._digit(flow.key_name(purpose), digit) for digit in digits]
+            use = native.KeyUse(key, keys.galois_of(purpose), result)
             by_operand.setdefault(operand, []).append(use)
         job = native.KeySwitch(
             [*by_operand],
@@ -72,6 +72,9 @@ class Switcher:
 
     def _team(self, team: Team) -> native.Team:
         return native.Team(self.link, team) if self.link else native.Team()
+
+    def _digit(self, name: str, digit: int) -> tuple[Poly, Poly]:
+        return self._key(name)[digit]
 
     def _key(self, name: str) -> dict[int, tuple[Poly, Poly]]:
         if (stored := self._stored.get(name)) is not None:

@@ -5,11 +5,11 @@
 
 #include "kernels/backend.h"
 
-namespace fheaccel::chips {
+namespace fheaccel {
 
 class ForwardingBackend : public Backend {
  public:
-  explicit ForwardingBackend(std::unique_ptr<Backend> inner) : inner_(std::move(inner)) {}
+  explicit ForwardingBackend(std::shared_ptr<Backend> inner) : inner_(std::move(inner)) {}
 
   Backend& inner() const { return *inner_; }
 
@@ -24,6 +24,7 @@ class ForwardingBackend : public Backend {
     inner_->download(host, from, words);
   }
   void synchronize() override { inner_->synchronize(); }
+  std::unique_ptr<Clock> clock() override { return inner_->clock(); }
   void ntt(int log_size, const std::vector<Transform>& limbs) override {
     inner_->ntt(log_size, limbs);
   }
@@ -42,7 +43,7 @@ class ForwardingBackend : public Backend {
   }
 
  private:
-  const std::unique_ptr<Backend> inner_;
+  const std::shared_ptr<Backend> inner_;
 };
 
-}  // namespace fheaccel::chips
+}  // namespace fheaccel

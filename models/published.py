@@ -1,0 +1,76 @@
+"""What the accelerators' papers report. It is only shown beside ours: no model reads it."""
+
+from __future__ import annotations
+
+_CINNAMON = ("cinnamon-m", "cinnamon-4", "cinnamon-8", "cinnamon-12")
+_REED = ("reed-1024x64", "reed-512x128")
+
+# Seconds at each chip's own setting: Cinnamon's Table 2, REED's Table 3.
+SECONDS: dict[tuple[str, str], float] = {
+    (workload, chip): milliseconds / 1e3
+    for workload, chips, times in (
+        ("bootstrap", _CINNAMON, (1.87, 1.98, 1.71, 1.63)),
+        ("resnet20", _CINNAMON, (105.94, 94.52, 73.85, 70.57)),
+        ("bert", _CINNAMON, (3830, 3830, 2070, 1670)),
+        ("keyswitch", _REED, (0.19, 0.08)),
+        ("multiply", _REED, (0.22, 0.11)),
+        ("bootstrap", _REED, (14.2, 7.1)),
+    )
+    for chip, milliseconds in zip(chips, times, strict=True)
+}
+
+# F1's Table 4, by workload, levels and log N. Only these of its cells were at hand.
+F1_SECONDS = {
+    ("ntt", 4, 12): 12.8e-9,
+    ("automorphism", 4, 12): 12.8e-9,
+    ("multiply", 7, 13): 300e-9,
+    ("rotate", 7, 13): 224e-9,
+    ("multiply", 14, 14): 2000e-9,
+    ("rotate", 14, 14): 1680e-9,
+}
+
+# Of all the chips: Cinnamon's Table 1 and 6.1, and the tables of the others that their files name.
+AREAS = {
+    "cinnamon-m": 719.78,
+    **{f"cinnamon-{count}": count * 223.18 for count in (4, 8, 12)},
+    "f1": 151.4,
+    "reed-1024x64": 96.7,
+    "reed-512x128": 177.0,
+    "priml": 290.1,
+}
+
+# Cinnamon's Table 3.
+YIELDS = dict(zip(_CINNAMON, (0.31, 0.66, 0.66, 0.66), strict=True))
+COSTS = dict(zip(_CINNAMON, (25e6, 4 * 3.5e6, 8 * 3.5e6, 12 * 3.5e6), strict=True))
+
+# These are by the rows and columns of the studies that show them. From Cinnamon's 7.5, 7.3 and 1:
+CINNAMON_SCALING = {
+    "13 levels left": dict(zip(_CINNAMON[1:], (4.18, 4.78, 4.98), strict=True)),
+    "21 levels left": dict(zip(_CINNAMON[1:], (5.28, 8.12, 8.81), strict=True)),
+}
+CINNAMON_ABLATION = {
+    "broadcast": {"256 GB/s": 1 / 2.14},
+    "input broadcast, batched": {"256 GB/s": 2.34},
+    "both, batched": {"256 GB/s": 3.22},
+    "both, batched, with streams": {"256 GB/s": 4.18, "512 GB/s": 5.0},
+}
+CINNAMON_WORK = {"resnet20": {"bootstraps": 50.0}, "bert": {"bootstraps": 1400.0}}
+
+# From PriML's V.C and V.A. Against CraterLake, its 96% over BTS and BTS's 69% come to 98.8%.
+PRIML = {
+    "512-bit words, against 256": {"mean": 39.0},
+    "512 MB, against 256": {"mean": 27.0},
+    "against BTS": {"mean": 96.0},
+    "against CraterLake": {"mean": 98.8},
+}
+
+
+def figures(
+    workload: str, chip: str, levels: int, log_n: int, is_default: bool
+) -> dict[str, float]:
+    """By the fields of a Projection. `levels` counts those of an operation's ciphertexts."""
+    seconds = SECONDS.get((workload, chip)) if is_default else None
+    if chip == "f1":
+        seconds = F1_SECONDS.get((workload, levels, log_n))
+    known = {"seconds": seconds, "area_mm2": AREAS.get(chip), "die_yield": YIELDS.get(chip)}
+    return {name: value for name, value in known.items() if value is not None}

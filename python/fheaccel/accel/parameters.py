@@ -1,0 +1,139 @@
+"""A chip's own parameters, which only a trace can take: its word size, levels and digits."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from fheaccel.accel.chip import Parameters
+from fheaccel.core import bootstrap_levels
+from fheaccel.core.bootstrap_levels import BootstrapSizes, UpperLevels
+from fheaccel.core.chain import Basis, Chain, Decomposition, primes_from
+from fheaccel.core.params import Params
+
+_STAND_IN_BITS = 24
+# What our own bootstrap spends on a matrix, in bits, on the way down and on the way up.
+_LOWER_MATRIX_BITS, _UPPER_MATRIX_BITS = 30, 45
+
+
+@dataclass(frozen=True)
+class WordChain(Chain):
+    """A modulus is whole words, and one shorter limb for what is left over. So a level that is not
+    a whole number of words rescales by dropping limbs and adding one.
+
+    The primes stand in for ones of those sizes. They only decide which constants vanish.
+    """
+
+    word_bits: int
+    leftovers: tuple[int, ...]  # The sizes of the small primes, in the order of their indices.
+    digit_limbs: int
+    most_limbs: int  # Digits may be wider while the special limbs fit within this.
+
+    def basis(self, bits: int) -> Basis:
+        words, rest = divmod(bits, self.word_bits)
+        whole = range(len(self.small), len(self.small) + words)
+        return (*whole, self.leftovers.index(rest)) if rest else tuple(whole)
+
+    def modulus(self, basis: Iterable[int]) -> int:
+        indices = list(basis)
+        bits = sum(self.leftovers[i] if i < len(self.small) else self.word_bits for i in indices)
+        return super().modulus(indices) << bits >> _STAND_IN_BITS * len(indices)
+
+    def decompose(self, basis: Basis, ranks: int = 1) -> Decomposition:
+        return _decompose(self, basis, ranks)
+
+
+@lru_cache(maxsize=1 << 12)
+def _decompose(chain: WordChain, basis: Basis, ranks: int) -> Decomposition:
+    room = chain.most_limbs - len(basis)
+    width = chain.digit_limbs
+    if room > width:
+        width = math.ceil(len(basis) / math.ceil(len(basis) / room))
+    digits: dict[int, Basis] = defaultdict(tuple)
+    for rank in range(ranks):
+        for place, prime in enumerate(prime for prime in basis if prime % ranks == rank):
+            # Digits of another width need keys of their own.
+            digits[(width << 16) + place // width * ranks + rank] += (prime,)
+    special = chain.special_basis(min(width, len(basis)))
+    return Decomposition(tuple(digits), tuple(digits.values()), basis, special, ranks)
+
+
+@dataclass(frozen=True)
+class _Sizes(BootstrapSizes):
+    to_slots_steps: tuple[int, ...] = ()
+
+    def upper(self, log_n: int, slots: int, output_bits: int) -> UpperLevels:
+        reduction = tuple(itertools.accumulate(self.reduction_steps, initial=output_bits))[::-1]
+        steps = self.to_slots_steps[: len(bootstrap_levels.to_slots_groups(slots))]
+        to_slots = tuple(itertools.accumulate(steps, initial=reduction[0]))[:0:-1]
+        return UpperLevels(to_slots, steps[1:], reduction)
+
+
+@dataclass(frozen=True, repr=False)
+class ChipParams(Params):
+    _sizes: _Sizes | None
+
+    @cached_property
+    def _bootstrap_sizes(self) -> BootstrapSizes:
+        assert self._sizes
+        return self._sizes
+
+    def __repr__(self) -> str:
+        chain = self._chain
+        assert isinstance(chain, WordChain)
+        top = self._levels[-1].bits
+        if self._sizes:
+            top = self._sizes.upper(self.log_n, self.slots, top).to_slots[0]
+        split = chain.decompose(chain.basis(top))
+        return (
+            f"CKKS, N = 2^{self.log_n}, {self.depth} levels of {self.scale_bits} bits"
+            f"{' after a bootstrap' * self.bootstrap}; at the top {len(split.basis)} limbs of "
+            f"{chain.word_bits} bits, in {len(split.digits)} digits with "
+            f"{len(split.special)} special"
+        )
+
+
+def chip_params(
+    table: Parameters,
+    word_bits: int,
+    log_n: int,
+    depth: int,
+    *,
+    lowest_levels: int,
+    bootstrap: bool = False,
+    max_value: float = 1.0,
+) -> ChipParams:
+    lowest, sizes = lowest_levels * table.level, None
+    if bootstrap:
+        sizes = _share_out(table, lowest)
+        lowest = sizes.lower[0]
+    top = (lowest_levels + depth + bootstrap * table.bootstrap_levels) * table.level
+    leftovers = sorted({bits % word_bits for bits in range(0, top + 1, table.level)} - {0})
+    most_limbs = 0
+    if table.digits == "fewest":
+        most_limbs = math.ceil(table.levels * table.level / word_bits) + table.digit_limbs
+    primes = primes_from((1 << _STAND_IN_BITS) - 2, -2)
+    counts = len(leftovers), top // word_bits, max(table.digit_limbs, most_limbs // 2 + 1)
+    small, main, special = (tuple(itertools.islice(primes, count)) for count in counts)
+    chain = WordChain(
+        log_n, small, main, special, word_bits, tuple(leftovers), table.digit_limbs, most_limbs
+    )
+    return ChipParams(depth, table.level, max_value, bootstrap, lowest, chain, sizes)
+
+
+def _share_out(table: Parameters, bottom_bits: int) -> _Sizes:
+    """Each step of a bootstrap takes a level, and of the rest its share in our own chain."""
+    lower = bootstrap_levels.TO_COEFFICIENTS_MATRICES
+    upper = bootstrap_levels.TO_SLOTS_MATRICES
+    ours = [_LOWER_MATRIX_BITS] * lower + [*bootstrap_levels.REDUCTION_STEPS]
+    ours += [_UPPER_MATRIX_BITS] * upper
+    spare = np.rint(np.cumsum([0, *ours]) / sum(ours) * (table.bootstrap_levels - len(ours)))
+    steps = tuple(int(1 + extra) * table.level for extra in np.diff(spare))
+    levels = tuple(itertools.accumulate(steps[:lower], initial=bottom_bits))[::-1]
+    return _Sizes(levels, steps[lower:-upper], steps[-upper:])

@@ -1,0 +1,162 @@
+"""Puts a workload on a chip: each distinct block once, and then the calls on the chips' clocks."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fheaccel import _native as native
+from fheaccel.accel import analytic, blocks, chip_file, measuring, scaling, scheduling, workloads
+from fheaccel.accel.blocks import Block, Call
+from fheaccel.accel.chip import Chip
+from fheaccel.accel.profiling import Profile
+from fheaccel.accel.report import Projection, outcome
+from fheaccel.accel.scheduling import Timing
+from fheaccel.accel.workloads import Compiled, Workload
+from fheaccel.core.arrays import Array
+from fheaccel.core.errors import InputError
+
+_TIMELINE_PARTS = 200
+
+Inspector = Callable[[Block, native.Schedule], None]
+
+
+def project(
+    workload: Profile | Compiled | str,
+    chip: str | os.PathLike[str],
+    *,
+    levels: int | None = None,
+    log_n: int | None = None,
+) -> Projection:
+    """What a workload would cost on a chip.
+
+    A Program is recompiled for the chip's parameters, traced and scheduled; so are "ntt",
+    "automorphism", "multiply", "rotate", "keyswitch" and "bootstrap". `levels` and `log_n` change
+    their size. A Profile's work is scaled to the chip as it is. `chip` is a name, a TOML file, or
+    "cpu" or "cuda" for a device of this machine, whose kernels are then timed.
+    """
+    if not isinstance(chip, str | os.PathLike):
+        raise InputError(f"the chip must be a name or a path, not {type(chip).__name__}")
+    if isinstance(workload, Profile):
+        if levels is not None or log_n is not None:
+            raise InputError("a profile has the size that it ran at; project its program instead")
+        return scaling.scale(workload, find_chip(chip))
+    if isinstance(workload, Compiled):
+        target = find_chip(chip)
+        return run(workloads.recompiled(workload, "the program", target, levels, log_n), target)
+    if not isinstance(workload, str):
+        raise InputError(
+            f"cannot project {type(workload).__name__}; give a Program, a Profile or a name"
+        )
+    if workload not in workloads.NAMES:
+        raise InputError(
+            f"there is no workload {workload!r}; give a Program, a Profile, or one of "
+            f"{', '.join(workloads.NAMES)}"
+        )
+    target = find_chip(chip)
+    return run(workloads.named(workload, target, levels, log_n), target)
+
+
+def find_chip(chip: str | os.PathLike[str], threads: int | None = None) -> Chip:
+    if isinstance(chip, str) and chip.partition(":")[0] in ("cpu", "cuda"):
+        return measuring.measure(chip, threads)
+    return chip_file.load(chip)
+
+
+@dataclass(frozen=True, eq=False)
+class _Priced:
+    timing: Timing
+    bound: float
+    key_switches: int
+
+
+def run(
+    workload: Workload,
+    chip: Chip,
+    inspect: Inspector | None = None,
+    progress: Callable[[float, str], None] | None = None,
+) -> Projection:
+    distinct = {call.block: call.name for call in workload.calls}
+    priced = {}
+    for index, (block, name) in enumerate(distinct.items()):
+        if progress:
+            progress(index / len(distinct), name)
+        priced[block] = _price(block, chip, workload.repeats > 1, inspect)
+    calls, repeats = workload.calls, workload.repeats
+    starts, seconds = _lay_out(calls, chip, {b: each.timing.seconds for b, each in priced.items()})
+    _, bound = _lay_out(calls, chip, {block: each.bound for block, each in priced.items()})
+
+    moments = np.linspace(0, seconds, _TIMELINE_PARTS + 1)
+    resources = [*chip.units.present, analytic.MEMORY] + [analytic.LINK] * (chip.count > 1)
+    done: dict[str, Array] = {name: np.zeros(len(moments)) for name in resources}
+    traffic, by_operation = defaultdict[str, float](float), defaultdict[str, float](float)
+    for call, start in zip(calls, starts, strict=True):
+        timing = priced[call.block].timing
+        for name, busy in timing.progress.items():
+            done[name] += np.interp(
+                moments, start + np.linspace(0, timing.seconds, len(busy)), busy
+            )
+        for name, count in timing.traffic.items():
+            traffic[name] += count / repeats
+        by_operation[call.block.kind] += timing.seconds * len(call.chips) / chip.count / repeats
+    part = chip.count * seconds / _TIMELINE_PARTS or 1.0
+    return Projection(
+        workload=workload.name,
+        parameters=repr(workload.params),
+        method=_method(workload, chip, priced),
+        bound_seconds=bound / repeats,
+        traffic_bytes=dict(traffic),
+        seconds_by_operation=dict(sorted(by_operation.items(), key=lambda item: -item[1])),
+        bootstraps=workload.bootstraps,
+        key_switches=sum(priced[call.block].key_switches for call in calls) // repeats,
+        _timeline={name: np.diff(busy) / part for name, busy in done.items()},
+        **outcome(
+            chip, seconds / repeats, {n: float(busy[-1]) / repeats for n, busy in done.items()}
+        ),
+    )
+
+
+def _price(block: Block, chip: Chip, is_warm: bool, inspect: Inspector | None) -> _Priced:
+    trace, log_n = blocks.trace(block, with_tape=chip.is_static), block.params.log_n
+    bound = analytic.bound(trace.tracks, chip, is_warm)
+    if chip.is_static:
+        schedule = scheduling.schedule(trace.records, chip, log_n, is_warm)
+        timing = scheduling.timing(schedule, chip, block.policy.ranks, log_n)
+        if inspect:
+            inspect(block, schedule)
+    else:
+        progress = {name: np.array([0, busy]) for name, busy in bound.busy.items()}
+        traffic = {"memory": bound.memory_bytes, "links": bound.link_bytes}
+        timing = Timing(bound.seconds, progress, traffic)
+    return _Priced(timing, bound.seconds, trace.key_switches)
+
+
+def _lay_out(
+    calls: Sequence[Call], chip: Chip, seconds: Mapping[Block, float]
+) -> tuple[list[float], float]:
+    """Each call's start, once all its chips are free; and the end of them all."""
+    free, starts = [0.0] * chip.count, []
+    for call in calls:
+        starts.append(max(free[index] for index in call.chips))
+        for index in call.chips:
+            free[index] = starts[-1] + seconds[call.block]
+    return starts, max(free)
+
+
+def _method(workload: Workload, chip: Chip, priced: Mapping[Block, _Priced]) -> str:
+    if not chip.is_static:
+        how = "the sum over a trace's kernels"
+    else:
+        count = sum(each.timing.instructions for each in priced.values())
+        how = f"a static schedule of a trace, in {count:,} instructions"
+        if workload.repeats > 1:
+            how += (
+                f"; the average of {workload.repeats} operations on operands that are on the chip"
+            )
+        if len(workload.calls) > 1:
+            how += f"; {len(workload.calls):,} calls of {len(priced)} blocks"
+    return f"{how}. {measuring.provenance(chip)}"

@@ -1,0 +1,88 @@
+"""Scales a profile's work to a chip. It cannot be recompiled, so it keeps its ring and its digits:
+the limbs grow or shrink with the word, and are spread evenly over the chips."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import numpy as np
+
+from fheaccel.accel import analytic, measuring, workloads
+from fheaccel.accel.analytic import LINK
+from fheaccel.accel.chip import Chip
+from fheaccel.accel.profiling import Profile
+from fheaccel.accel.report import Projection, outcome
+from fheaccel.accel.tracks import KERNELS, Track
+from fheaccel.core.errors import InputError
+
+
+def scale(profile: Profile, chip: Chip) -> Projection:
+    tracks = [track for track in profile._tracks if track.of_kind(*KERNELS).any()]
+    if not tracks:
+        raise InputError("the profile is empty; compute in a Context or a Server within its block")
+    busy, traffic = defaultdict[str, float](float), defaultdict[str, float](float)
+    serial = 0.0
+    for track in tracks:
+        workloads.require_fit(chip, track.log_n)
+        factor, own = _factor(track, chip), analytic.bound([track], chip)
+        serial += factor * own.seconds / chip.count
+        for name, seconds in own.busy.items():
+            busy[name] += factor * seconds
+        traffic["memory"] += factor * own.memory_bytes
+        if chip.network and chip.count > 1:
+            # Each source of a conversion reaches every other chip, as in `broadcast`.
+            sources = track.kernels["limbs"][track.of_kind("inverse_ntt")].sum()
+            hops = factor * float(sources) * (chip.count - 1 + chip.has_switch)
+            sent = hops * chip.word_bytes * (1 << track.log_n)
+            traffic["links"] += sent
+            links = chip.count if chip.has_switch else chip.links(chip.count)
+            arriving = sent * (chip.count - 1) / (chip.count - 1 + chip.has_switch)
+            busy[LINK] += arriving / chip.network.bandwidth * chip.count / links
+    if chip.is_static:
+        seconds = max(busy.values()) / chip.count
+    else:
+        seconds = serial + busy.get(LINK, 0.0) / chip.count
+    places = dict.fromkeys(track.measured_on for track in tracks if track.measured_on)
+    origin = f"a profile whose work and times were measured on {' and '.join(places)}"
+    rings = " and ".join(dict.fromkeys(f"2^{track.log_n}" for track in tracks))
+    return Projection(
+        workload="the profile",
+        parameters=f"the profile's, N = {rings}, in words of {chip.core.word} bits",
+        method=f"the analytic bound of {origin if places else 'a trace'}, scaled but not "
+        f"recompiled. {measuring.provenance(chip)}",
+        bound_seconds=seconds,
+        traffic_bytes=dict(traffic),
+        seconds_by_operation={},
+        bootstraps=None,
+        key_switches=None,
+        rates=_rates([track for track in tracks if track.measured_on], chip),
+        **outcome(chip, seconds, dict(busy)),
+    )
+
+
+def _factor(track: Track, chip: Chip) -> float:
+    """A real run's rank records only itself, and stands for them all."""
+    words = track.limb_bits / chip.core.word if chip.parameters else 1.0
+    return words * (track.ranks if track.measured_on else 1)
+
+
+def _rates(tracks: list[Track], chip: Chip) -> dict[str, dict[str, float]]:
+    """In limbs of the profile: over all the calls here, in the best of them, and on one chip."""
+    rates = {}
+    for kind in KERNELS:
+        limbs, seconds, there = [], [], 0.0
+        for track in tracks:
+            mask = track.of_kind(kind) & (track.kernels["seconds"] > 0)
+            chosen = track.kernels[mask]
+            limbs += (chosen["limbs"] * 2.0 ** (chosen["log_size"] - track.log_n)).tolist()
+            seconds += chosen["seconds"].tolist()
+            units = [each[mask].sum() for each in analytic.unit_seconds(track, chip).values()]
+            there += (
+                _factor(track, chip) / track.ranks * (max(units) if chip.is_static else sum(units))
+            )
+        if sum(limbs):
+            rates[kind] = {
+                "achieved": sum(limbs) / sum(seconds),
+                "peak": float(np.max(np.divide(limbs, seconds))),
+            } | ({"chip": sum(limbs) / float(there)} if there else {})
+    return rates

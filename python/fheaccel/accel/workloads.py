@@ -1,0 +1,230 @@
+"""What is projected: a single operation, a bootstrap or a program, under a chip's parameters."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from fheaccel import _native as native
+from fheaccel._native import Term
+from fheaccel.accel import blocks
+from fheaccel.accel.blocks import Block, Call
+from fheaccel.accel.chip import Chip
+from fheaccel.accel.parameters import chip_params
+from fheaccel.accel.profiling import Profile
+from fheaccel.compiler import graph, operations, planning
+from fheaccel.compiler.placement import Placement, total_depth
+from fheaccel.core import keys
+from fheaccel.core.chain import MAIN_BITS
+from fheaccel.core.dataflows import Policy
+from fheaccel.core.errors import ChipError, CompileError, InputError
+from fheaccel.core.params import Params
+from fheaccel.schemes.ckks.evaluator import Value
+from fheaccel.schemes.ckks.traced import TracedEvaluator
+
+# Without a chip's own parameters, those of the benchmarks.
+_OWN_LEVELS, _OWN_LEVELS_LEFT, _OWN_LOG_N = 25, 14, 16
+_MOST_LEVELS = 128
+# An instruction's three operands and its result, and two to work ahead.
+_LEAST_REGISTERS = 6
+# A program is scheduled in one piece up to about this many NTTs, or a few bootstraps.
+_WHOLE_COST, _WHOLE_STEPS, _WHOLE_BOOTSTRAPS = 100_000, 5000, 4
+
+
+@runtime_checkable
+class Compiled(Protocol):
+    """A Program."""
+
+    @property
+    def params(self) -> Params: ...
+    @property
+    def _graph(self) -> graph.Graph: ...
+    @property
+    def _placement(self) -> Placement: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    name: str
+    params: Params
+    calls: list[Call]
+    bootstraps: int = 0
+    # A single operation is repeated on operands that stay on the chip, for its throughput.
+    repeats: int = 1
+
+
+def trace(params: Params, placement: Placement, policy: Policy) -> Profile:
+    return Profile(blocks.trace(blocks.whole_program(params, placement, policy)).tracks)
+
+
+def _ntt(ev: TracedEvaluator, x: Value, _: Value) -> object:
+    return [native.ntt(half) for half in x.data]
+
+
+def _automorphism(ev: TracedEvaluator, x: Value, _: Value) -> object:
+    sums = [[Term(half, 1, ev._galois(1))] for half in x.data]
+    return native.sum_products(ev.ring, x.data[0].basis, sums)
+
+
+def _multiply(ev: TracedEvaluator, x: Value, y: Value) -> object:
+    return operations.run(ev, graph.Multiply(), [x, y], ev.params.depth - 1)
+
+
+def _rotate(ev: TracedEvaluator, x: Value, _: Value) -> object:
+    return ev.rotate(x, 1)
+
+
+def _keyswitch(ev: TracedEvaluator, x: Value, _: Value) -> object:
+    basis = ev.basis_of(x)
+    return ev._switch_key(keys.RELINEARISE, basis, [Term(x.data[1])], [[], []], basis)
+
+
+_OPERATIONS: dict[str, Callable[[TracedEvaluator, Value, Value], object]] = {
+    each.__name__[1:]: each for each in (_ntt, _automorphism, _multiply, _rotate, _keyswitch)
+}
+NAMES = (*_OPERATIONS, "bootstrap")
+
+
+def named(name: str, chip: Chip, levels: int | None, log_n: int | None) -> Workload:
+    """`levels` is an operation's count of them, or what a bootstrap leaves."""
+    check_size(chip, levels, log_n)
+    table, everyone = chip.parameters, tuple(range(chip.count))
+    if name == "bootstrap":
+        left = levels or (table.levels_left if table else _OWN_LEVELS_LEFT)
+        params = _params(chip, left, log_n, bootstrap=True)
+
+        def refresh(ev: TracedEvaluator, inputs: list[Value]) -> list[Value]:
+            return [operations.run(ev, graph.Bootstrap(1.0, True), inputs, left)]
+
+        x = Value(None, params._levels[0], params.slots)
+        block = Block(name, params, chip.policy, refresh, [x])
+        return Workload(name, params, [Call(block, everyone, name)], bootstraps=1)
+
+    depth = (levels or (table.levels if table else _OWN_LEVELS)) - 1
+    if name == "multiply" and depth == 0:
+        raise ChipError("a multiplication rescales, so it needs at least 2 levels")
+    params = _params(chip, depth, log_n, lowest_levels=1)
+    inputs = [Value(None, params._levels[-1], params.slots) for _ in range(2)]
+    limbs = len(params._chain.basis(params._levels[-1].bits))
+    # Enough for filling and draining the pipelines to be a small part of it.
+    repeats = min(max((1 << 14) // limbs**2, 16), 512) if chip.is_static else 1
+    repeats *= 8 if name in ("ntt", "automorphism") and chip.is_static else 1
+
+    def repeat(ev: TracedEvaluator, given: list[Value]) -> list[Value]:
+        for _ in range(repeats):
+            ev.begin_step(name)
+            _OPERATIONS[name](ev, *given)
+        return []
+
+    block = Block(name, params, chip.policy, repeat, inputs)
+    return Workload(name, params, [Call(block, everyone, name)], repeats=repeats)
+
+
+def recompiled(
+    program: Compiled, name: str, chip: Chip, levels: int | None, log_n: int | None
+) -> Workload:
+    """`levels` is what a bootstrap leaves, or without one the most that the program may take."""
+    check_size(chip, levels, log_n)
+    params, placement = program.params, program._placement
+    if chip.parameters or levels or log_n:
+        params = _program_params(program, name, chip, levels, log_n)
+        try:
+            _, placement = planning.plan(program._graph, params)
+        except CompileError as error:
+            cause = str(error).rpartition("; ")[0]
+            raise ChipError(
+                f"{chip.name} cannot run {name}: {cause}; give it more levels"
+            ) from error
+    else:
+        require_fit(chip, params.log_n, own_words=True)
+    return placed(name, params, placement, chip)
+
+
+def placed(name: str, params: Params, placement: Placement, chip: Chip) -> Workload:
+    count = sum(isinstance(step.node.operation, graph.Bootstrap) for step in placement.steps)
+    is_short = count <= _WHOLE_BOOTSTRAPS and len(placement.steps) <= _WHOLE_STEPS
+    if is_short and planning.measure(params, placement).elapsed[-1] <= _WHOLE_COST:
+        block = blocks.whole_program(params, placement, chip.policy)
+        return Workload(name, params, [Call(block, tuple(range(chip.count)), name)], count)
+    return Workload(name, params, blocks.step_by_step(params, placement, chip.policy), count)
+
+
+def _program_params(
+    program: Compiled, name: str, chip: Chip, levels: int | None, log_n: int | None
+) -> Params:
+    table, own, nodes = chip.parameters, program.params, program._graph.nodes
+    least_log_n = max(node.slots for node in nodes).bit_length()
+    if least_log_n > (log_n or chip.core.largest_log_n):
+        limit = (
+            f"log_n is {log_n}"
+            if log_n
+            else f"{chip.name} takes at most 2^{chip.core.largest_log_n}"
+        )
+        raise ChipError(
+            f"{name} needs a ring of 2^{least_log_n}, and {limit}; the ring is too small"
+        )
+    log_n = log_n or max(table.log_n if table else own.log_n, least_log_n)
+    depth = total_depth(program._graph)
+    available = levels or (table.levels - table.lowest_levels if table else own.depth)
+    if depth <= available and not any(isinstance(n.operation, graph.Bootstrap) for n in nodes):
+        return _params(chip, depth, log_n, max_value=own.max_value)
+    left = levels or (table.levels_left if table else own.depth)
+    return _params(chip, left, log_n, bootstrap=True, max_value=own.max_value)
+
+
+def _params(
+    chip: Chip,
+    depth: int,
+    log_n: int | None,
+    *,
+    bootstrap: bool = False,
+    lowest_levels: int | None = None,
+    max_value: float = 1.0,
+) -> Params:
+    table = chip.parameters
+    log_n = log_n or (table.log_n if table else min(_OWN_LOG_N, chip.core.largest_log_n))
+    require_fit(chip, log_n, own_words=table is None)
+    if table is None:
+        # A projection holds no secret, so it may ask what an insecure size would cost.
+        return Params.ckks(
+            depth, max_value=max_value, log_n=log_n, bootstrap=bootstrap, insecure=True
+        )
+    lowest_levels = lowest_levels or table.lowest_levels
+    options = chip.core.word, log_n, depth
+    return chip_params(
+        table, *options, lowest_levels=lowest_levels, bootstrap=bootstrap, max_value=max_value
+    )
+
+
+def require_fit(chip: Chip, log_n: int, own_words: bool = False) -> None:
+    if log_n > chip.core.largest_log_n:
+        raise ChipError(
+            f"a ring of 2^{log_n} is too large for {chip.name}, which takes at most "
+            f"2^{chip.core.largest_log_n}; use a smaller one, or raise core.largest_log_n"
+        )
+    if chip.is_static and (registers := chip.registers(log_n)) < _LEAST_REGISTERS:
+        raise ChipError(
+            f"the scratchpad of {chip.name} is too small: it holds {registers} limbs of a ring of "
+            f"2^{log_n}, and a schedule needs {_LEAST_REGISTERS}; enlarge core.scratchpad, or use "
+            "a smaller ring"
+        )
+    if own_words and chip.core.word < MAIN_BITS:
+        raise ChipError(
+            f"the words of {chip.name} have {chip.core.word} bits, and our own primes {MAIN_BITS}; "
+            "give it a [parameters] table"
+        )
+
+
+def check_size(chip: Chip, levels: int | None, log_n: int | None) -> None:
+    for name, value, allowed in (
+        ("levels", levels, range(1, _MOST_LEVELS + 1)),
+        ("log_n", log_n, range(10, 21)),
+    ):
+        if value is not None and not (isinstance(value, numbers.Integral) and value in allowed):
+            raise InputError(
+                f"{name} is {value!r}; use a whole number from {allowed[0]} to {allowed[-1]}"
+            )
+    if log_n:
+        require_fit(chip, log_n)

@@ -1,0 +1,138 @@
+"""`fheaccel project`: what a workload would cost on a chip, beside its paper's figure."""
+
+import json
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fheaccel import Program, load
+from fheaccel.accel import chip_file, projection, workloads
+from fheaccel.accel import plot as plots
+from fheaccel.accel.chip import Chip
+from fheaccel.accel.dump import Dump
+from fheaccel.accel.report import Projection, format_si
+from fheaccel.cli import common
+from fheaccel.cli.common import messages, progress_bar, results
+from fheaccel.core.errors import FileError, InputError
+from fheaccel.core.paths import replacing
+from fheaccel.models import programs, published
+
+_NAMES = (*workloads.NAMES, *programs.BY_NAME)
+
+
+def project(
+    workload: Annotated[
+        str, typer.Argument(help=f"{', '.join(_NAMES)}, or the file of a saved program.")
+    ],
+    chip: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME_OR_FILE",
+            help=f"{', '.join(chip_file.names())}; a TOML file; or this machine's cpu or cuda.",
+        ),
+    ],
+    levels: Annotated[
+        int | None,
+        typer.Option(
+            help="An operation's levels, or those that a bootstrap leaves.",
+            show_default="the chip's",
+        ),
+    ] = None,
+    log_n: Annotated[
+        int | None,
+        typer.Option(help="The ring's degree, as a power of two.", show_default="the chip's"),
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw the timeline, as PNG, SVG or PDF.")
+    ] = None,
+    dump: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the instruction streams.")
+    ] = None,
+    threads: Annotated[
+        int | None, typer.Option(help="For --chip cpu.", show_default="all cores")
+    ] = None,
+    as_json: common.JsonOption = False,
+) -> None:
+    """Project a workload onto an accelerator: time, area, power, and the use of each unit."""
+    if plot:
+        plots.check(plot)
+    if dump and os.path.isdir(dump):
+        dump /= "streams.txt"
+    for path in filter(None, (plot, dump)):
+        _check_output(path, [workload, chip])
+    target = projection.find_chip(chip, threads)
+    workloads.check_size(target, levels, log_n)
+    if dump and not target.is_static:
+        raise InputError(f"{target.name} runs kernels, and has no instruction streams to dump")
+    work = _workload(workload, target, levels, log_n)
+    with ExitStack() as stack:
+        inspect = Dump(stack.enter_context(replacing(dump)), work, target).add if dump else None
+        progress = stack.enter_context(progress_bar("blocks")) if work.calls[1:] else None
+        result = projection.run(work, target, inspect, progress)
+
+    paper = published.figures(
+        workload, chip, work.params.depth + 1, work.params.log_n, _is_default(work, target)
+    )
+    if as_json:
+        print(json.dumps(result._as_dict() | {"paper": paper}, indent=2))
+    else:
+        results.print(_beside(result, paper))
+    if plot:
+        plots.timeline(result, plot)
+
+
+def _check_output(path: Path, inputs: list[str]) -> None:
+    """Before any long work."""
+    if not os.path.isdir(path.parent):
+        raise FileError(f"cannot write {path}: there is no folder {path.parent}; make it first")
+    if any(
+        os.path.realpath(path) == os.path.realpath(each) for each in inputs if os.path.isfile(each)
+    ):
+        raise FileError(f"cannot write {path}: it is one of the inputs; name another")
+
+
+def _workload(name: str, chip: Chip, levels: int | None, log_n: int | None) -> workloads.Workload:
+    if name in workloads.NAMES:
+        return workloads.named(name, chip, levels, log_n)
+    if name in programs.BY_NAME:
+        messages.print(f"Compiling {name}")
+        program = programs.BY_NAME[name]()
+    elif Path(name).suffix or os.path.exists(name):
+        program = load(name)
+        if not isinstance(program, Program):
+            raise InputError(f"{name} holds {type(program).__name__}; give a saved Program")
+    else:
+        raise InputError(
+            f"there is no workload {name!r}; the nearest is {chip_file.nearest(name, _NAMES)!r}. "
+            f"Give a saved program, or one of {', '.join(_NAMES)}"
+        )
+    return workloads.recompiled(program, name, chip, levels, log_n)
+
+
+def _is_default(work: workloads.Workload, chip: Chip) -> bool:
+    params, table = work.params, chip.parameters
+    if table is None:
+        return False
+    depth = table.levels_left if params.bootstrap else table.levels - 1
+    return (params.depth, params.log_n) == (depth, table.log_n)
+
+
+def _beside(result: Projection, paper: dict[str, float]) -> str:
+    shown: dict[str, tuple[str, Callable[[float], str]]] = {
+        "seconds": ("time", lambda value: format_si(value, "s")),
+        "area_mm2": ("area", "{:.1f} mm2".format),
+        "die_yield": ("yield", "{:.0%}".format),
+    }
+    notes = {}
+    for field, value in paper.items():
+        row, form = shown[field]
+        notes[row] = (
+            f"  (the paper: {form(value)}; ours is {getattr(result, field) / value - 1:+.0%})"
+        )
+    return "\n".join(
+        f"{row:<14} {text}{notes.get(row, '')}" for row, text in result._rows().items()
+    )
