@@ -51,6 +51,7 @@ class Lowering {
 
   void take(const Tape::Transform& transform) {
     const int prime = prime_of(transform.out);
+    before_this_change_ = latest_mod_down_;
     const LimbId in = need(transform.in);
     names_[transform.out] = transform.inverse
                                 ? emit(Opcode::kInverseNtt, prime, in, kNoLimb, transform.factor)
@@ -61,6 +62,11 @@ class Lowering {
     const auto& targets = conversion.targets;
     const auto has_addend = [](const auto& target) { return target.addend != kNoLimb; };
     const bool is_mod_down = std::any_of(targets.begin(), targets.end(), has_addend);
+    if (is_mod_down) {
+      // What nothing has asked for since the ModDown before would only keep its sources alive.
+      for (size_t prime = 0; prime < queues_.size(); ++prime) drain(prime, before_this_change_);
+      latest_mod_down_ = entry_;
+    }
     for (size_t t = 0; t < targets.size(); ++t) {
       const Task task{entry_, t, is_mod_down};
       makers_[targets[t].out] = task;
@@ -251,7 +257,7 @@ class Lowering {
   Code& code_;
   ChipCode lowered_;
 
-  size_t entry_ = 0, passes_ = 0;
+  size_t entry_ = 0, latest_mod_down_ = 0, before_this_change_ = 0, passes_ = 0;
   std::vector<LimbId> names_;
   std::vector<std::optional<Task>> makers_;
   std::vector<std::deque<Task>> queues_;
