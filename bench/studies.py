@@ -205,7 +205,9 @@ def f1_traffic(bench: Workbench) -> Study:
 
 
 def reed_times(bench: Workbench) -> Study:
-    return _times(bench, "REED: times (Table 3)", ("keyswitch", "multiply", "bootstrap"), REED)
+    return _times(
+        bench, "REED: times (Table 3)", ("automorphism", "keyswitch", "multiply", "bootstrap"), REED
+    )
 
 
 def reed_chiplets(bench: Workbench) -> Study:

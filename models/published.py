@@ -12,6 +12,7 @@ SECONDS: dict[tuple[str, str], float] = {
         ("bootstrap", _CINNAMON, (1.87, 1.98, 1.71, 1.63)),
         ("resnet20", _CINNAMON, (105.94, 94.52, 73.85, 70.57)),
         ("bert", _CINNAMON, (3830, 3830, 2070, 1670)),
+        ("automorphism", _REED, (0.005, 0.003)),
         ("keyswitch", _REED, (0.19, 0.08)),
         ("multiply", _REED, (0.22, 0.11)),
         ("bootstrap", _REED, (14.2, 7.1)),
@@ -38,6 +39,9 @@ AREAS = {
     "reed-512x128": 177.0,
     "priml": 290.1,
 }
+
+# With every unit busy: F1's Table 2, PriML's Table I. The other chips' files hold their totals.
+PEAK_WATTS = {"f1": 180.4, "priml": 146.2}
 
 # Cinnamon's Table 3.
 YIELDS = dict(zip(_CINNAMON, (0.31, 0.66, 0.66, 0.66), strict=True))
@@ -73,4 +77,5 @@ def figures(
     if chip == "f1":
         seconds = F1_SECONDS.get((workload, levels, log_n))
     known = {"seconds": seconds, "area_mm2": AREAS.get(chip), "die_yield": YIELDS.get(chip)}
+    known["power_watts"] = PEAK_WATTS.get(chip)
     return {name: value for name, value in known.items() if value is not None}

@@ -226,7 +226,7 @@ def test_parties_notice_what_is_not_theirs(cube):
 
 def test_too_little_memory_is_found_before_any_key_is_made(cube, monkeypatch):
     program, client, _ = cube
-    monkeypatch.setattr(devices, "memory_of", lambda device: program.peak_bytes - 1)
+    monkeypatch.setattr(devices, "memory_of", lambda device: program.spec._peak_bytes - 1)
     monkeypatch.setattr(devices.native, "cuda_status", lambda: type("Status", (), {"devices": []}))
     keys = client.evaluation_keys(remote=True)
     monkeypatch.delattr(rlwe.Secret, "switch_keys")

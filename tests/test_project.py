@@ -64,7 +64,7 @@ def test_areas_and_yields_are_the_papers():
     for name, share in published.YIELDS.items():
         assert economics.die_yield(chip_file.load(name)) == pytest.approx(share, rel=0.05)
     assert economics.cost(chip_file.load("cinnamon-m")) == pytest.approx(25e6, rel=0.1)
-    for name, watts in ("f1", 180.4), ("priml", 146.2):
+    for name, watts in published.PEAK_WATTS.items():
         chip = chip_file.load(name)
         busy = dict.fromkeys([*chip.units.present, "memory"], 1.0)
         assert economics.power(chip, busy) == pytest.approx(watts, rel=0.01)
@@ -145,6 +145,37 @@ def test_larger_is_slower(workload):
     assert seconds(8, 15) < seconds(12, 15) < seconds(12, 17)
 
 
+def test_a_large_scratchpad_keeps_keys_through_a_long_program():
+    def chain_of(count):
+        def function(x):
+            for _ in range(count):
+                x = (x * x).bootstrap()
+            return x
+
+        return fa.compile(function, X, params=fa.Params.ckks(2, bootstrap=True))
+
+    chip = chip_file.load("cinnamon-m", {"core": {"scratchpad": "16 GiB"}})
+    short, long = (
+        projection.run(workloads.recompiled(chain_of(n), "", chip, None, None), chip)
+        for n in (2, 24)
+    )
+    assert long.traffic_bytes["keys"] == short.traffic_bytes["keys"]
+
+
+def test_the_bottleneck_is_the_busiest_link_not_the_average():
+    chip = chip_file.load("cinnamon-12", {"units": {"convert": {"lanes": 320}}})
+    result = projection.run(workloads.named("rotate", chip, None, None), chip)
+    assert (
+        result.bottleneck == "link" and result.utilisation["link"] < result.utilisation["convert"]
+    )
+
+
+def test_a_program_keeps_its_scale_on_a_chip_without_parameters(own):
+    program = fa.compile(lambda x: x * x, X, params=fa.Params.ckks(2, scale_bits=55, log_n=14))
+    for log_n in np.arange(14, 16):
+        assert "scale 2^55" in fa.accel.project(program, own(), log_n=log_n).parameters
+
+
 def test_this_machine_is_a_chip(device):
     result = fa.accel.project("rotate", device, levels=4, log_n=14)
     assert result.seconds > 0 and f"measured on {device}" in result.method
@@ -162,7 +193,7 @@ def test_this_machine_is_a_chip(device):
             "1 GB/s",
             "core.clock is '1 GB/s', which is not a frequency; the nearest valid unit",
         ),
-        ("1 TB/s", "1 Tb/s", "memory.bandwidth is '1 Tb/s', .* the nearest valid unit is TB/s"),
+        ("1 TB/s", "1 TB", "memory.bandwidth is '1 TB', .* the nearest valid unit is TB/s"),
         ('"1 GHz"', "1", "core.clock is 1; write a frequency with its unit"),
         ("1 GHz", "1,5 GHz", "core.clock is '1,5 GHz'; write a frequency"),
         ("8 MiB", "-8 MiB", "core.scratchpad is '-8 MiB', which is impossible"),
@@ -198,6 +229,9 @@ def test_a_chip_file_as_people_write_it(own):
     assert chip_file.load(own(typed.encode("utf-8-sig"))) == chip_file.load(own())
     wider = chip_file.load(own('base = "mine.toml"\nunits.ntt.count = 2', "wider.toml"))
     assert (wider.name, wider.units.ntt.count, wider.units.ntt.lanes) == ("wider", 2, 256)
+    own("[core]\nscratchpd = 1", "base.toml")
+    with pytest.raises(fa.FheError, match=r"base\.toml: core\.scratchpd"):
+        chip_file.load(own('base = "base.toml"', "child.toml"))
 
 
 def test_what_a_chip_cannot_run_is_refused(own):

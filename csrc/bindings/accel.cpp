@@ -15,6 +15,9 @@ void bind_records(py::module_& m) {
     return std::make_shared<Ring>(RingShape{log_n, std::move(primes)});
   });
   m.def("given", Poly::given);
+  m.def("as_key", [](const Poly& body, const Poly& seeded) {
+    return std::pair(body.as(Role::kKey), seeded.as(Role::kSeededKey));
+  });
   m.def("trace_encode", [](RingPtr ring, const Basis& basis, size_t count, int log_slots) {
     if (ring->computes()) throw py::value_error("only a trace encodes without values");
     return encode(ring, basis, nullptr, count, log_slots, 1);

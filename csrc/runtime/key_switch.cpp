@@ -34,8 +34,7 @@ std::vector<Poly> key_products(const KeySwitch& job, const Spread& spread, const
         for (int half : {0, 1}) {
           grown.insert(2 * result + half);
           for (size_t d = 0; d < job.digits.size(); ++d) {
-            const Poly factor = key.at(d)[half].as(half ? Role::kSeededKey : Role::kKey);
-            sums.at(2 * result + half).push_back({digits[d], factor, {}, galois});
+            sums.at(2 * result + half).push_back({digits[d], key.at(d)[half], {}, galois});
           }
         }
       }

@@ -24,7 +24,7 @@ from fheaccel.core import dataflows
 Count = Annotated[int, Within(0, 4096)]
 Levels = Annotated[int, Within(1, 256)]
 LogN = Annotated[int, Within(10, 20)]
-Rate = Annotated[float, Within(1e-6, 1e9)]
+Rate = Annotated[float, Within(1e-3, 1e9)]
 Transposes = Annotated[int, Within(0, 8)]
 
 

@@ -56,13 +56,13 @@ def _tables(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
         raise ChipError(f"{path} is not a TOML file in UTF-8: {error}") from error
     inherited: dict[str, Any] = {}
     if (base := own.pop("base", None)) is not None:
-        if not isinstance(base, str):
+        if not (isinstance(base, str) and base.isprintable()):
             raise ChipError(f"{path}: base is {base!r}; give a chip's name or file, in quotes")
         parent, family = _find(base, path.parent, f"{path}: base: "), (*children, path.resolve())
         if parent.resolve() in family:
             raise ChipError(f"{path}: base leads back to {parent}; name another")
         inherited = _tables(parent, family)
-        _Reader(parent).refuse_unknown(Chip, inherited, "")
+        _Reader(parent, is_base=True).check(inherited)
     return _merged(inherited | {"name": path.stem}, own)
 
 
@@ -75,13 +75,16 @@ def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, An
 
 
 def nearest(name: str, valid: Iterable[str]) -> str:
-    by_lower = {each.lower(): each for each in valid}
+    by_lower = {each.lower(): each for each in reversed([*valid])}
     return by_lower[difflib.get_close_matches(name.lower(), by_lower, 1, cutoff=0)[0]]
 
 
 class _Reader:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, is_base: bool = False) -> None:
+        self._path, self._is_base = path, is_base
+
+    def check(self, tables: Mapping[str, Any]) -> None:
+        self._value(Chip, tables, "")
 
     def chip(self, tables: Mapping[str, Any]) -> Chip:
         chip: Chip = self._value(Chip, tables, "")
@@ -90,7 +93,7 @@ class _Reader:
                 raise self._error(f"units.{name}.count", "is 0; a chip needs at least one")
         return chip
 
-    def refuse_unknown(self, kind: type, table: Mapping[str, Any], prefix: str) -> None:
+    def _refuse_unknown(self, kind: type, table: Mapping[str, Any], prefix: str) -> None:
         valid = [field.name for field in dataclasses.fields(kind)] + ["base"] * (kind is Chip)
         for key in table:
             if key not in valid:
@@ -103,7 +106,8 @@ class _Reader:
         origin, arguments = typing.get_origin(kind), typing.get_args(kind)
         if origin in (UnionType, typing.Union):
             (present,) = set(arguments) - {NoneType}
-            return self._value(present, value, key)
+            is_removed = key.startswith("units.") and value == {"count": 0}
+            return None if is_removed else self._value(present, value, key)
         if origin is Annotated:
             return self._number(arguments[0], arguments[1:], value, key)
         if origin is Literal:
@@ -126,13 +130,16 @@ class _Reader:
         return self._table(kind, value, key and f"{key}.")
 
     def _table(self, kind: type, table: Mapping[str, Any], prefix: str) -> Any:
-        self.refuse_unknown(kind, table, prefix)
+        self._refuse_unknown(kind, table, prefix)
+        kinds = typing.get_type_hints(kind, include_extras=True)
+        values = {n: self._value(kinds[n], each, prefix + n) for n, each in table.items()}
+        if self._is_base:  # It may leave keys to the files that build on it.
+            return None
         for field in dataclasses.fields(kind):
             is_required = field.default is field.default_factory is dataclasses.MISSING
             if is_required and field.name not in table:
                 raise self._error(prefix + field.name, "is missing; add it, or name a base chip")
-        kinds = typing.get_type_hints(kind, include_extras=True)
-        return kind(**{n: self._value(kinds[n], each, prefix + n) for n, each in table.items()})
+        return kind(**values)
 
     def _number(self, kind: type, notes: tuple[Any, ...], value: Any, key: str) -> float:
         within = next(note for note in notes if isinstance(note, Within))

@@ -116,7 +116,7 @@ class Interpreter:
                 result = a[_permutation(int(others[0][0]), self._ring.log_n)]
             case "ntt" | "intt":
                 transform = native.ntt if opcode == "ntt" else native.inverse_ntt
-                poly = transform(native.Poly(self._ring, [prime], a[None]))
+                poly = transform(native.Poly(self._ring, [prime], a[None] % q))
                 result = poly.residues()[0].astype(np.int64) * (others[0] if others else 1)
             case _:
                 raise ChipError(f"there is no instruction {opcode!r}")

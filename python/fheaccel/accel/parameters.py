@@ -32,7 +32,6 @@ class WordChain(Chain):
 
     word_bits: int
     leftovers: tuple[int, ...]  # The sizes of the small primes, in the order of their indices.
-    digit_limbs: int
     most_limbs: int  # Digits may be wider while the special limbs fit within this.
 
     def basis(self, bits: int) -> Basis:
@@ -118,11 +117,16 @@ def chip_params(
     most_limbs = 0
     if table.digits == "fewest":
         most_limbs = math.ceil(table.levels * table.level / word_bits) + table.digit_limbs
+    bottom_limbs = bootstrap * math.ceil(lowest_levels * table.level / word_bits)
     primes = primes_from((1 << _STAND_IN_BITS) - 2, -2)
-    counts = len(leftovers), top // word_bits, max(table.digit_limbs, most_limbs // 2 + 1)
+    counts = (
+        len(leftovers),
+        top // word_bits,
+        max(table.digit_limbs, most_limbs // 2 + 1, bottom_limbs),
+    )
     small, main, special = (tuple(itertools.islice(primes, count)) for count in counts)
     chain = WordChain(
-        log_n, small, main, special, word_bits, tuple(leftovers), table.digit_limbs, most_limbs
+        log_n, small, main, special, table.digit_limbs, word_bits, tuple(leftovers), most_limbs
     )
     return ChipParams(depth, table.level, max_value, bootstrap, lowest, chain, sizes)
 

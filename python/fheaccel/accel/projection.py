@@ -11,6 +11,7 @@ import numpy as np
 
 from fheaccel import _native as native
 from fheaccel.accel import analytic, blocks, chip_file, measuring, scaling, scheduling, workloads
+from fheaccel.accel.analytic import Bound
 from fheaccel.accel.blocks import Block, Call
 from fheaccel.accel.chip import Chip
 from fheaccel.accel.profiling import Profile
@@ -64,13 +65,15 @@ def project(
 def find_chip(chip: str | os.PathLike[str], threads: int | None = None) -> Chip:
     if isinstance(chip, str) and chip.partition(":")[0] in ("cpu", "cuda"):
         return measuring.measure(chip, threads)
+    if threads is not None:
+        raise InputError("threads are only for the chip 'cpu'; leave them out")
     return chip_file.load(chip)
 
 
 @dataclass(frozen=True, eq=False)
 class _Priced:
     timing: Timing
-    bound: float
+    bound: Bound
     key_switches: int
 
 
@@ -85,17 +88,22 @@ def run(
     for index, (block, name) in enumerate(distinct.items()):
         if progress:
             progress(index / len(distinct), name)
-        priced[block] = _price(block, chip, workload.repeats > 1, inspect)
+        priced[block] = _price(block, chip, workload, inspect)
     calls, repeats = workload.calls, workload.repeats
     starts, seconds = _lay_out(calls, chip, {b: each.timing.seconds for b, each in priced.items()})
-    _, bound = _lay_out(calls, chip, {block: each.bound for block, each in priced.items()})
+    bound = (
+        _bound([priced[call.block].bound for call in calls], chip) if chip.is_static else seconds
+    )
 
     moments = np.linspace(0, seconds, _TIMELINE_PARTS + 1)
     resources = [*chip.units.present, analytic.MEMORY] + [analytic.LINK] * (chip.count > 1)
     done: dict[str, Array] = {name: np.zeros(len(moments)) for name in resources}
     traffic, by_operation = defaultdict[str, float](float), defaultdict[str, float](float)
+    busiest = defaultdict[str, float](float)
     for call, start in zip(calls, starts, strict=True):
         timing = priced[call.block].timing
+        for name, most in timing.busiest.items():
+            busiest[name] += most * len(call.chips)
         for name, busy in timing.progress.items():
             done[name] += np.interp(
                 moments, start + np.linspace(0, timing.seconds, len(busy)), busy
@@ -115,14 +123,19 @@ def run(
         key_switches=sum(priced[call.block].key_switches for call in calls) // repeats,
         _timeline={name: np.diff(busy) / part for name, busy in done.items()},
         **outcome(
-            chip, seconds / repeats, {n: float(busy[-1]) / repeats for n, busy in done.items()}
+            chip,
+            seconds / repeats,
+            {n: float(busy[-1]) / repeats for n, busy in done.items()},
+            busiest,
         ),
     )
 
 
-def _price(block: Block, chip: Chip, is_warm: bool, inspect: Inspector | None) -> _Priced:
+def _price(block: Block, chip: Chip, workload: Workload, inspect: Inspector | None) -> _Priced:
+    is_warm = workload.repeats > 1
     trace, log_n = blocks.trace(block, with_tape=chip.is_static), block.params.log_n
-    bound = analytic.bound(trace.tracks, chip, is_warm)
+    # The bound holds for any schedule, and another might keep limbs from the call before.
+    bound = analytic.bound(trace.tracks, chip, is_warm or len(workload.calls) > 1)
     if chip.is_static:
         schedule = scheduling.schedule(trace.records, chip, log_n, is_warm)
         timing = scheduling.timing(schedule, chip, block.policy.ranks, log_n)
@@ -131,8 +144,15 @@ def _price(block: Block, chip: Chip, is_warm: bool, inspect: Inspector | None) -
     else:
         progress = {name: np.array([0, busy]) for name, busy in bound.busy.items()}
         traffic = {"memory": bound.memory_bytes, "links": bound.link_bytes}
-        timing = Timing(bound.seconds, progress, traffic)
-    return _Priced(timing, bound.seconds, trace.key_switches)
+        timing = Timing(bound.seconds, progress, bound.busy, traffic)
+    return _Priced(timing, bound, trace.key_switches)
+
+
+def _bound(bounds: Sequence[Bound], chip: Chip) -> float:
+    """Of calls that may overlap in any way."""
+    resources = {name for each in bounds for name in each.busy}
+    totals = (sum(each.busy.get(name, 0.0) for each in bounds) / chip.count for name in resources)
+    return max(*totals, *(each.seconds for each in bounds))
 
 
 def _lay_out(
@@ -159,4 +179,5 @@ def _method(workload: Workload, chip: Chip, priced: Mapping[Block, _Priced]) -> 
             )
         if len(workload.calls) > 1:
             how += f"; {len(workload.calls):,} calls of {len(priced)} blocks"
+            how += ", between which nothing stays on the chip"
     return f"{how}. {measuring.provenance(chip)}"

@@ -35,6 +35,9 @@ class Dimension:
 _SIZES = {"MiB": 2**20, "B": 1, "kB": 1e3, "MB": 1e6, "GB": 1e9, "TB": 1e12}
 _SIZES |= {"KiB": 2**10, "GiB": 2**30, "TiB": 2**40}
 
+_RATES = {"GB/s": 1e9} | {f"{unit}/s": size for unit, size in _SIZES.items()}
+_RATES |= {"Mb/s": 1e6 / 8, "Gb/s": 1e9 / 8, "Tb/s": 1e12 / 8}
+
 # Held in hertz, bits, bytes, seconds, square millimetres, watts and dollars.
 Frequency = Annotated[
     float,
@@ -45,7 +48,7 @@ Bits = Annotated[int, Dimension("a number of bits", {"bit": 1})]
 Bytes = Annotated[float, Dimension("a size", _SIZES), Within(1, 1e15)]
 Bandwidth = Annotated[
     float,
-    Dimension("a bandwidth", {"GB/s": 1e9} | {f"{unit}/s": size for unit, size in _SIZES.items()}),
+    Dimension("a bandwidth", _RATES),
     Within(1e6, 1e18),
 ]
 Time = Annotated[

@@ -78,8 +78,11 @@ class Projection:
         return "\n".join(f"{name:<14} {text}" for name, text in self._rows().items())
 
 
-def outcome(chip: Chip, seconds: float, busy: dict[str, float]) -> dict[str, Any]:
-    """The fields that follow from the time, and from each resource's busy time on all the chips."""
+def outcome(
+    chip: Chip, seconds: float, busy: dict[str, float], busiest: dict[str, float]
+) -> dict[str, Any]:
+    """The fields that follow from the time, and from each resource's busy time: on all the chips,
+    and on the chip or the link that has the most."""
     utilisation = {
         name: each / chip.count / seconds if seconds else 0.0 for name, each in busy.items()
     }
@@ -88,7 +91,7 @@ def outcome(chip: Chip, seconds: float, busy: dict[str, float]) -> dict[str, Any
         "chip": chip.name,
         "chips": chip.count,
         "seconds": seconds,
-        "bottleneck": max(utilisation, key=utilisation.__getitem__),
+        "bottleneck": max(utilisation, key=lambda name: busiest.get(name, 0.0)),
         "utilisation": utilisation,
         "area_mm2": area and area * chip.count,
         "die_area_mm2": area,

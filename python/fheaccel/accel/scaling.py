@@ -4,6 +4,7 @@ the limbs grow or shrink with the word, and are spread evenly over the chips."""
 from __future__ import annotations
 
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,12 +20,17 @@ from fheaccel.core.errors import InputError
 def scale(profile: Profile, chip: Chip) -> Projection:
     tracks = [track for track in profile._tracks if track.of_kind(*KERNELS).any()]
     if not tracks:
-        raise InputError("the profile is empty; compute in a Context or a Server within its block")
+        raise InputError("the profile is empty: nothing was computed in it")
     busy, traffic = defaultdict[str, float](float), defaultdict[str, float](float)
     serial = 0.0
     for track in tracks:
         workloads.require_fit(chip, track.log_n)
-        factor, own = _factor(track, chip), analytic.bound([track], chip)
+        factor = _factor(track, chip)
+        # All the scratchpads, as this track's limbs would fill them.
+        room = (
+            chip.core.scratchpad * chip.count / factor / (1 if track.measured_on else track.ranks)
+        )
+        own = analytic.bound([track], replace(chip, core=replace(chip.core, scratchpad=room)))
         serial += factor * own.seconds / chip.count
         for name, seconds in own.busy.items():
             busy[name] += factor * seconds
@@ -38,25 +44,25 @@ def scale(profile: Profile, chip: Chip) -> Projection:
             links = chip.count if chip.has_switch else chip.links(chip.count)
             arriving = sent * (chip.count - 1) / (chip.count - 1 + chip.has_switch)
             busy[LINK] += arriving / chip.network.bandwidth * chip.count / links
-    if chip.is_static:
-        seconds = max(busy.values()) / chip.count
-    else:
-        seconds = serial + busy.get(LINK, 0.0) / chip.count
+    link = busy.get(LINK, 0.0) / chip.count
+    bound = max(busy[name] for name in {*busy} - {LINK}) / chip.count if chip.is_static else serial
+    seconds = max(bound, link) if chip.is_static else bound + link
     places = dict.fromkeys(track.measured_on for track in tracks if track.measured_on)
     origin = f"a profile whose work and times were measured on {' and '.join(places)}"
     rings = " and ".join(dict.fromkeys(f"2^{track.log_n}" for track in tracks))
     return Projection(
         workload="the profile",
         parameters=f"the profile's, N = {rings}, in words of {chip.core.word} bits",
-        method=f"the analytic bound of {origin if places else 'a trace'}, scaled but not "
-        f"recompiled. {measuring.provenance(chip)}",
-        bound_seconds=seconds,
+        method=f"the busiest resource in {origin if places else 'a trace'}, scaled but not "
+        f"recompiled{', with the links of the broadcast dataflow' * (chip.count > 1)}. "
+        f"{measuring.provenance(chip)}",
+        bound_seconds=bound,
         traffic_bytes=dict(traffic),
         seconds_by_operation={},
         bootstraps=None,
         key_switches=None,
         rates=_rates([track for track in tracks if track.measured_on], chip),
-        **outcome(chip, seconds, dict(busy)),
+        **outcome(chip, seconds, dict(busy), busy),
     )
 
 

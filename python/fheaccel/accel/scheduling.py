@@ -31,6 +31,7 @@ class Timing:
     seconds: float
     # For each resource, its busy seconds on all the chips up to each of some evenly spaced moments.
     progress: dict[str, Array]
+    busiest: dict[str, float]  # The same in all, of the one chip or link that has the most.
     traffic: dict[str, float]  # Bytes.
     instructions: int = 0
 
@@ -80,13 +81,16 @@ def timing(made: native.Schedule, chip: Chip, members: int, log_n: int) -> Timin
     unit, start, cycles = (np.array(rows[name]) for name in ("unit", "start", "cycles"))
     on_switch = (rows["chip"] == members) & (unit != _UNITS.index(LINK))
     cycles[on_switch] = 0
-    progress = _progress(unit, start, cycles, made.cycles) / chip.core.clock
     converter = chip.units.convert
     if converter and converter.buffers == 1:  # Then the unit waits while its buffer is written.
-        progress[_UNITS.index("convert")] += progress[_UNITS.index("buffer")]
+        unit[unit == _UNITS.index("buffer")] = _UNITS.index("convert")
+    progress = _progress(unit, start, cycles, made.cycles) / chip.core.clock
     pipelines = {name: float(each.count) for name, each in chip.units.present.items()} | {MEMORY: 1}
     if members > 1:
         pipelines[LINK] = chip.links(members) / members
+    places = np.where(unit == _UNITS.index(LINK), rows["pipeline"], rows["chip"])
+    by_place = np.bincount(places * len(_UNITS) + unit, cycles, (2 * members + 1) * len(_UNITS))
+    most = by_place.reshape(-1, len(_UNITS)).max(axis=0) / chip.core.clock
 
     limb_bytes = chip.word_bytes * (1 << log_n)
     memory = unit == _UNITS.index(MEMORY)
@@ -101,6 +105,7 @@ def timing(made: native.Schedule, chip: Chip, members: int, log_n: int) -> Timin
     return Timing(
         made.cycles / chip.core.clock,
         {name: progress[_UNITS.index(name)] / count for name, count in pipelines.items()},
+        {n: most[_UNITS.index(n)] / (1 if n == LINK else count) for n, count in pipelines.items()},
         traffic,
         len(rows),
     )
@@ -111,7 +116,7 @@ def _progress(unit: Array, start: Array, cycles: Array, length: int) -> Array:
     moments = np.linspace(0, length, _MOMENTS + 1)
     total = np.zeros((len(_UNITS), len(moments)))
     for sign, times in (1, start), (-1, start + cycles):
-        cell = unit * len(moments) + -(-times * _MOMENTS // max(length, 1))
+        cell = unit * len(moments) + np.ceil(times / max(length, 1) * _MOMENTS).astype(np.int64)
         count, sums = (
             np.bincount(cell, weights, total.size).reshape(total.shape).cumsum(axis=1)
             for weights in (None, times)

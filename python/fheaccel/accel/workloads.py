@@ -20,8 +20,9 @@ from fheaccel.core import keys
 from fheaccel.core.chain import MAIN_BITS
 from fheaccel.core.dataflows import Policy
 from fheaccel.core.errors import ChipError, CompileError, InputError
-from fheaccel.core.params import Params
-from fheaccel.schemes.ckks.evaluator import Value
+from fheaccel.core.params import MAX_DEPTH, Params
+from fheaccel.schemes.ckks.evaluator import Evaluator, Value
+from fheaccel.schemes.ckks.recorder import Recorder
 from fheaccel.schemes.ckks.traced import TracedEvaluator
 
 # Without a chip's own parameters, those of the benchmarks.
@@ -29,8 +30,9 @@ _OWN_LEVELS, _OWN_LEVELS_LEFT, _OWN_LOG_N = 25, 14, 16
 _MOST_LEVELS = 128
 # An instruction's three operands and its result, and two to work ahead.
 _LEAST_REGISTERS = 6
-# A program is scheduled in one piece up to about this many NTTs, or a few bootstraps.
-_WHOLE_COST, _WHOLE_STEPS, _WHOLE_BOOTSTRAPS = 100_000, 5000, 4
+# Costs count NTTs. A program is scheduled in one piece up to a few bootstraps, or many more if
+# the scratchpads hold a fair share of its keys, which they could then keep from step to step.
+_WHOLE_COST, _MOST_COST, _WHOLE_STEPS, _FAIR_SHARE = 100_000, 2_000_000, 5000, 1 / 8
 
 
 @runtime_checkable
@@ -89,16 +91,19 @@ NAMES = (*_OPERATIONS, "bootstrap")
 
 def named(name: str, chip: Chip, levels: int | None, log_n: int | None) -> Workload:
     """`levels` is an operation's count of them, or what a bootstrap leaves."""
-    check_size(chip, levels, log_n)
+    levels, log_n = check_size(chip, levels, log_n)
     table, everyone = chip.parameters, tuple(range(chip.count))
     if name == "bootstrap":
         left = levels or (table.levels_left if table else _OWN_LEVELS_LEFT)
         params = _params(chip, left, log_n, bootstrap=True)
 
-        def refresh(ev: TracedEvaluator, inputs: list[Value]) -> list[Value]:
+        def refresh(ev: Evaluator, inputs: list[Value]) -> list[Value]:
             return [operations.run(ev, graph.Bootstrap(1.0, True), inputs, left)]
 
-        x = Value(None, params._levels[0], params.slots)
+        x, recorder = Value(None, params._levels[0], params.slots), Recorder(params)
+        refresh(recorder, [x])
+        if chip.is_static and recorder.ledger.cost > _MOST_COST:
+            raise ChipError(f"a bootstrap under {params} is too long to schedule; use fewer levels")
         block = Block(name, params, chip.policy, refresh, [x])
         return Workload(name, params, [Call(block, everyone, name)], bootstraps=1)
 
@@ -109,7 +114,9 @@ def named(name: str, chip: Chip, levels: int | None, log_n: int | None) -> Workl
     inputs = [Value(None, params._levels[-1], params.slots) for _ in range(2)]
     limbs = len(params._chain.basis(params._levels[-1].bits))
     # Enough for filling and draining the pipelines to be a small part of it.
-    repeats = min(max((1 << 14) // limbs**2, 16), 512) if chip.is_static else 1
+    repeats = (
+        min(max((1 << 14) // limbs**2, 16 if limbs <= 64 else 2), 512) if chip.is_static else 1
+    )
     repeats *= 8 if name in ("ntt", "automorphism") and chip.is_static else 1
 
     def repeat(ev: TracedEvaluator, given: list[Value]) -> list[Value]:
@@ -126,29 +133,39 @@ def recompiled(
     program: Compiled, name: str, chip: Chip, levels: int | None, log_n: int | None
 ) -> Workload:
     """`levels` is what a bootstrap leaves, or without one the most that the program may take."""
-    check_size(chip, levels, log_n)
+    levels, log_n = check_size(chip, levels, log_n)
     params, placement = program.params, program._placement
-    if chip.parameters or levels or log_n:
+    if chip.parameters or levels or log_n not in (None, params.log_n):
         params = _program_params(program, name, chip, levels, log_n)
+    else:
+        require_fit(chip, params.log_n, own_words=True)
+    if params is not program.params or placement.samples > 1:
         try:
-            _, placement = planning.plan(program._graph, params)
+            _, placement = planning.plan(program._graph, params, ranks=chip.count)
         except CompileError as error:
             cause = str(error).rpartition("; ")[0]
             raise ChipError(
-                f"{chip.name} cannot run {name}: {cause}; give it more levels"
+                f"{chip.name} cannot run {name}: {cause.replace(' for ', ' for the layer ', 1)}; "
+                "ask for more with --levels, or levels="
             ) from error
-    else:
-        require_fit(chip, params.log_n, own_words=True)
     return placed(name, params, placement, chip)
 
 
 def placed(name: str, params: Params, placement: Placement, chip: Chip) -> Workload:
     count = sum(isinstance(step.node.operation, graph.Bootstrap) for step in placement.steps)
-    is_short = count <= _WHOLE_BOOTSTRAPS and len(placement.steps) <= _WHOLE_STEPS
-    if is_short and planning.measure(params, placement).elapsed[-1] <= _WHOLE_COST:
+    if _goes_whole(params, placement, chip):
         block = blocks.whole_program(params, placement, chip.policy)
         return Workload(name, params, [Call(block, tuple(range(chip.count)), name)], count)
     return Workload(name, params, blocks.step_by_step(params, placement, chip.policy), count)
+
+
+def _goes_whole(params: Params, placement: Placement, chip: Chip) -> bool:
+    if len(placement.steps) > _WHOLE_STEPS:
+        return False
+    ledger = planning.measure(params, placement).ledger
+    key_limbs = keys.stored_bytes(ledger.all_keys.values(), 0) // 4
+    keeps_keys = chip.registers(params.log_n) * chip.count >= _FAIR_SHARE * key_limbs
+    return ledger.cost <= (_MOST_COST if chip.is_static and keeps_keys else _WHOLE_COST)
 
 
 def _program_params(
@@ -169,9 +186,9 @@ def _program_params(
     depth = total_depth(program._graph)
     available = levels or (table.levels - table.lowest_levels if table else own.depth)
     if depth <= available and not any(isinstance(n.operation, graph.Bootstrap) for n in nodes):
-        return _params(chip, depth, log_n, max_value=own.max_value)
+        return _params(chip, depth, log_n, own=own)
     left = levels or (table.levels_left if table else own.depth)
-    return _params(chip, left, log_n, bootstrap=True, max_value=own.max_value)
+    return _params(chip, left, log_n, bootstrap=True, own=own)
 
 
 def _params(
@@ -181,15 +198,20 @@ def _params(
     *,
     bootstrap: bool = False,
     lowest_levels: int | None = None,
-    max_value: float = 1.0,
+    own: Params | None = None,
 ) -> Params:
-    table = chip.parameters
+    table, max_value = chip.parameters, own.max_value if own else 1.0
     log_n = log_n or (table.log_n if table else min(_OWN_LOG_N, chip.core.largest_log_n))
     require_fit(chip, log_n, own_words=table is None)
     if table is None:
         # A projection holds no secret, so it may ask what an insecure size would cost.
         return Params.ckks(
-            depth, max_value=max_value, log_n=log_n, bootstrap=bootstrap, insecure=True
+            depth,
+            scale_bits=own.scale_bits if own else 40,
+            max_value=max_value,
+            log_n=log_n,
+            bootstrap=bootstrap,
+            insecure=True,
         )
     lowest_levels = lowest_levels or table.lowest_levels
     options = chip.core.word, log_n, depth
@@ -217,9 +239,9 @@ def require_fit(chip: Chip, log_n: int, own_words: bool = False) -> None:
         )
 
 
-def check_size(chip: Chip, levels: int | None, log_n: int | None) -> None:
+def check_size(chip: Chip, levels: int | None, log_n: int | None) -> tuple[int | None, int | None]:
     for name, value, allowed in (
-        ("levels", levels, range(1, _MOST_LEVELS + 1)),
+        ("levels", levels, range(1, (_MOST_LEVELS if chip.parameters else MAX_DEPTH) + 1)),
         ("log_n", log_n, range(10, 21)),
     ):
         if value is not None and not (isinstance(value, numbers.Integral) and value in allowed):
@@ -227,4 +249,5 @@ def check_size(chip: Chip, levels: int | None, log_n: int | None) -> None:
                 f"{name} is {value!r}; use a whole number from {allowed[0]} to {allowed[-1]}"
             )
     if log_n:
-        require_fit(chip, log_n)
+        require_fit(chip, int(log_n))
+    return levels and int(levels), log_n and int(log_n)

@@ -28,12 +28,12 @@ class EncryptedBatch:
     params: Params
     _secret_id: str
     _program_id: str
-    _samples: tuple[Ports, ...]
+    _samples: tuple[Ports, ...]  # For each run of the program, which may take several.
     _is_result: bool
-    _batched: bool
+    _count: int | None  # None for one sample without a batch dimension.
 
     def __len__(self) -> int:
-        return len(self._samples)
+        return self._count or 1
 
     def __repr__(self) -> str:
         return (
@@ -108,7 +108,7 @@ class Client:
     def encrypt(self, *inputs: Any) -> EncryptedBatch:
         """Arrays or tensors shaped like the calibration data, with any batch size."""
         spec = self.spec
-        packed, batched = spec._pack(inputs)
+        packed, count = spec._pack(inputs)
         samples = tuple(
             [
                 list(map(self._encrypt_slots, port[:, sample], levels))
@@ -117,7 +117,7 @@ class Client:
             for sample in range(packed[0].shape[1])
         )
         secret_id = self._key._secret_id
-        return EncryptedBatch(spec.params, secret_id, spec._program_id, samples, False, batched)
+        return EncryptedBatch(spec.params, secret_id, spec._program_id, samples, False, count)
 
     def decrypt(self, results: EncryptedBatch) -> Any:
         """An array, or a tuple of them if the program has several outputs."""
@@ -130,7 +130,7 @@ class Client:
             )
             for port in zip(*results._samples, strict=True)
         ]
-        return self.spec._unpack(slots, results._batched)
+        return self.spec._unpack(slots, results._count)
 
     def _encrypt_slots(self, slots: Array, index: int) -> Value:
         secret, level = self._key._secret, self.spec.params._levels[index]

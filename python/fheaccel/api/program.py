@@ -23,6 +23,7 @@ from fheaccel.core.digest import digest
 from fheaccel.core.errors import CompileError, InputError
 from fheaccel.core.params import Params
 from fheaccel.core.security import MAX_LOG_PQ
+from fheaccel.schemes.ckks import residency
 from fheaccel.schemes.ckks.recorder import Ledger
 
 # Python, PyTorch and the tables of twiddles.
@@ -37,7 +38,7 @@ class Program:
     _program_id: str
     _graph: Graph  # Without levels, so that it can be placed again under other parameters.
     _placement: Placement
-    _batch: int
+    _batch: int  # In runs.
     _ranks: int
 
     @cached_property
@@ -55,13 +56,16 @@ class Program:
             self._keys,
             self._graph.tokens,
             self._ranks,
-            self._peak_bytes(Policy(self._ranks, streams=False), 1, 0),
+            self._peak_bytes(Policy(self._ranks, streams=False), 1, 0, least=True),
+            self._placement.width,
+            self._placement.copies,
         )
 
     @property
     def bootstraps(self) -> int:
         """For each sample."""
-        return sum(isinstance(step.node.operation, Bootstrap) for step in self._placement.steps)
+        steps = self._placement.steps
+        return sum(isinstance(s.node.operation, Bootstrap) for s in steps) // self._placement.copies
 
     @property
     def key_bytes(self) -> int:
@@ -79,11 +83,11 @@ class Program:
 
         Raises RangeError, with the layer's name, for an input that leaves the calibrated ranges.
         """
-        packed, batched = self.spec._pack(inputs)
-        return self.spec._unpack(simulation.simulate(self.params, self._placement, packed), batched)
+        packed, count = self.spec._pack(inputs)
+        return self.spec._unpack(simulation.simulate(self.params, self._placement, packed), count)
 
     def trace(self) -> Profile:
-        """Every rank's kernels and collectives for one sample, without keys or arithmetic."""
+        """Every rank's kernels and collectives for one run, without keys or arithmetic."""
         return workloads.trace(self.params, self._placement, Policy(self._ranks))
 
     def __repr__(self) -> str:
@@ -91,10 +95,12 @@ class Program:
         in_use = max(self._key_bytes_in_use(ledger, rank) for rank in range(self._ranks))
         each = f" on each of {self._ranks} ranks" if self._ranks > 1 else ""
         stored = f"{format_bytes(self.key_bytes)} stored, {format_bytes(in_use)} in use{each}"
+        shared = self._placement.samples
         rows = {
             "parameters": repr(self.params),
             "levels": total_depth(self._graph),
             "bootstraps": self.bootstraps,
+            **({"samples": f"{shared} share each run"} if shared > 1 else {}),
             "keys": f"{len(self._keys)}; {stored}",
             "peak memory": f"about {format_bytes(self.peak_bytes)}{each}",
         }
@@ -122,8 +128,8 @@ class Program:
     def _key_bytes_in_use(self, ledger: Ledger, rank: int) -> int:
         return 2 * keys.stored_bytes(ledger.keys_of(rank).values(), self.params.log_n)
 
-    def _peak_bytes(self, policy: Policy, groups: int, rank: int) -> int:
-        """Of a rank in the first of the groups."""
+    def _peak_bytes(self, policy: Policy, groups: int, rank: int, least: bool = False) -> int:
+        """Of a rank in the first of the groups. The `least` is with all its keys left seeded."""
         needs, placement, params = self._needs(policy, groups), self._placement, self.params
         ends = [placement.steps[i] for port in placement.inputs + placement.outputs for i in port]
         limbs = sum(2 * len(params._chain.basis(params._levels[s.level].bits)) for s in ends)
@@ -131,6 +137,7 @@ class Program:
             _PROCESS_BYTES
             + needs.model_bytes
             + self._key_bytes_in_use(needs.ledger, rank)
+            - least * residency.most_saved(needs.ledger, rank, params.log_n)
             + needs.ledger.plaintext_bytes(rank, recurring=True)
             + needs.working_bytes
             + (self._batch * limbs * 4 << params.log_n)
@@ -149,8 +156,8 @@ def compile(
 
     `calibration` is a batch of typical inputs, a tuple of batches for several inputs, or for a
     Hugging Face encoder its tokenizer's padded batch; it fixes shapes and ranges.
-    `batch` is the number of samples to plan for, which on several `ranks` run
-    side by side. Without `params`, the fastest ones with 128-bit security are chosen.
+    `batch` is the number of samples to plan for. They run side by side on several `ranks`, and
+    beyond that share ciphertexts. Without `params`, the fastest with 128-bit security are chosen.
     """
     if as_integer(batch, "batch") < 1:
         raise InputError(f"batch is {batch}; use a whole number from 1")
@@ -167,7 +174,7 @@ def compile(
         graph = tracing.trace(model, calibration, max_slots)
     else:
         raise CompileError(f"cannot compile {type(model).__name__}; give a module or a function")
-    params, placement = planning.plan(graph, params)
+    params, placement = planning.plan(graph, params, int(batch), ranks)
     # By its contents, so that ranks which each compile the model have the same program.
     program_id = digest([params, graph.inputs, graph.outputs, graph.tokens, placement])
-    return Program(params, program_id, graph, placement, int(batch), ranks)
+    return Program(params, program_id, graph, placement, -(-int(batch) // placement.samples), ranks)

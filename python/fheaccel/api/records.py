@@ -37,7 +37,7 @@ _RECORDS: dict[str, Any] = {
     for record in (
         *filter(dataclasses.is_dataclass, _PUBLIC),
         *(Chain, Level, Value, keys.KeyShape, matrix.Factor, matrix.FactoredMatrix),
-        *(matrix.RowMatrix, Skew, TokenInput, Snapshot),
+        *(matrix.RowMatrix, matrix.Interleaved, Skew, TokenInput, Snapshot),
         *(graph.Graph, graph.Node, graph.Port, *graph.Operation.__args__),
         *(placement.Placement, placement.Step),
     )
@@ -197,7 +197,10 @@ class _Reader:
                 shape = self.decode(node["shape"])
                 bodies = dict(zip(shape.digits, node["b"], strict=True))
                 seed = bytes.fromhex(node["seed"])
-                return keys.SwitchKey(shape, seed, lambda d, basis: self._poly(bodies[d], basis))
+                is_on_disk = isinstance(self._file, container.Reader)
+                return keys.SwitchKey(
+                    shape, seed, lambda d, basis: self._poly(bodies[d], basis), is_on_disk
+                )
             case "secret":
                 coefficients = self.decode(node["coefficients"])
                 return SecretKey._restore(self._params, node["id"], coefficients)

@@ -21,10 +21,12 @@ from fheaccel.core.devices import DEFAULT_KERNELS
 from fheaccel.core.digest import digest
 from fheaccel.core.errors import MismatchError
 from fheaccel.core.ranks.seating import take_seat
+from fheaccel.schemes.ckks import residency
 from fheaccel.schemes.ckks.evaluator import Value
 from fheaccel.schemes.ckks.plaintexts import Plaintexts
 
 _SNAPSHOTS = 50  # For each sample, at most.
+_HEADROOM = 0.05  # Of the memory, which is left free where seeded keys can make the room.
 
 
 class Server(Engine):
@@ -63,7 +65,7 @@ class Server(Engine):
         # run side by side as the memory allows: samples, then parts of one, then none.
         plans = [(policy, groups) for groups in reversed(program._group_counts(peers.size))]
         plans.append((replace(policy, streams=False), 1))
-        least = program._peak_bytes(*plans[-1], peers.rank)
+        least = program._peak_bytes(*plans[-1], peers.rank, least=True)
         seat = take_seat(peers, device, threads, least, "the program")
         for policy, groups in plans:
             member = peers.rank % (peers.size // groups)
@@ -80,6 +82,13 @@ class Server(Engine):
         weight_bytes = ledger.plaintext_bytes(member, recurring=False)
         budget = ledger.plaintext_bytes(member, recurring=True) + weight_bytes
         ev.plaintexts = Plaintexts(ev.ring, budget, seat.device != "cpu" and weight_bytes <= spare)
+        ev.switcher.residency = residency.choose(
+            ledger,
+            member,
+            program.params.log_n,
+            round(_HEADROOM * seat.room) - spare,
+            ev.switcher.can_leave,
+        )
         peers.together(call, ev.switcher.load_keys)
 
     def __call__(
@@ -130,7 +139,7 @@ class Server(Engine):
         def observe(index: int, values: Mapping[int, Value]) -> None:
             begin_step(placement.steps[index].node.name)
             done = len(state.results) + elapsed[index] / max(elapsed[-1], 1)
-            progress(done / len(inputs), placement.steps[index].node.name)
+            progress(done / len(inputs._samples), placement.steps[index].node.name)
 
         def pause(index: int, values: Mapping[int, Value]) -> None:
             nonlocal state

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fheaccel.compiler import sharing
 from fheaccel.compiler.graph import Port
 from fheaccel.compiler.token_input import TokenInput
 from fheaccel.core import keys
@@ -32,6 +33,8 @@ class Spec:
     _tokens: TokenInput | None
     _ranks: int
     _peak_bytes: int
+    _width: int
+    _copies: int
 
     def __repr__(self) -> str:
         shapes = (
@@ -39,8 +42,8 @@ class Spec:
         )
         return f"Spec({' -> '.join(shapes)}; {self.params})"
 
-    def _pack(self, inputs: Sequence[Any]) -> tuple[list[Array], bool]:
-        """Each port's slots, and whether the inputs had a batch dimension."""
+    def _pack(self, inputs: Sequence[Any]) -> tuple[list[Array], int | None]:
+        """Each port's slots for each run, and the count of samples if they are a batch."""
         if self._tokens is not None:
             inputs = self._tokens.prepare(inputs, self._inputs[0].shape)
         if len(inputs) == 1 and len(self._inputs) > 1 and isinstance(inputs[0], tuple | list):
@@ -68,11 +71,11 @@ class Spec:
                     f"{port.bound:.6g}; preprocess it like the calibration data, or calibrate on "
                     "inputs like it"
                 )
-        return [
-            port.pack(batch) for port, batch in zip(self._inputs, batches, strict=True)
-        ], batched
+        packed = (port.pack(batch) for port, batch in zip(self._inputs, batches, strict=True))
+        shared = [sharing.interleave(each, self._width, self._copies) for each in packed]
+        return shared, len(batches[0]) if batched else None
 
-    def _unpack(self, slots: Sequence[Array], batched: bool) -> Any:
+    def _unpack(self, slots: Sequence[Array], count: int | None) -> Any:
         """An array, or a tuple of them for several outputs."""
         results = []
         for port, packed in zip(self._outputs, slots, strict=True):
@@ -82,6 +85,7 @@ class Spec:
                     "range; program.simulate names the layer, and calibrating on inputs like this "
                     "one cures it"
                 )
-            result = port.unpack(packed if port.is_complex else packed.real)
-            results.append(result if batched else result[0])
+            samples = sharing.separate(packed, self._width, self._copies)
+            result = port.unpack(samples if port.is_complex else samples.real)
+            results.append(result[0] if count is None else result[:count])
         return results[0] if len(results) == 1 else tuple(results)

@@ -64,6 +64,8 @@ def project(
         dump /= "streams.txt"
     for path in filter(None, (plot, dump)):
         _check_output(path, [workload, chip])
+    if plot and dump and os.path.realpath(plot) == os.path.realpath(dump):
+        raise InputError(f"--plot and --dump both name {plot}; give each a file")
     target = projection.find_chip(chip, threads)
     workloads.check_size(target, levels, log_n)
     if dump and not target.is_static:
@@ -125,6 +127,7 @@ def _beside(result: Projection, paper: dict[str, float]) -> str:
     shown: dict[str, tuple[str, Callable[[float], str]]] = {
         "seconds": ("time", lambda value: format_si(value, "s")),
         "area_mm2": ("area", "{:.1f} mm2".format),
+        "power_watts": ("power", "{:.1f} W at full use".format),
         "die_yield": ("yield", "{:.0%}".format),
     }
     notes = {}

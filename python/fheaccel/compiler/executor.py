@@ -28,11 +28,13 @@ def execute(ev: Evaluator, placement: Placement, inputs: Ports, observe: Observe
 
 
 def run_batch(ev: Evaluator, batch: Sequence[Step], operands: Sequence[Value]) -> list[Value]:
-    """One step, or several rotations, from the operands of each in turn."""
+    """One step, several rotations or a pair of bootstraps, from the operands of each in turn."""
     operation, level = batch[0].node.operation, batch[0].level
     if operations.is_turn(operation):
         turns = [(x, step.node.operation) for x, step in zip(operands, batch, strict=True)]
         return operations.run_turns(ev, turns, level)
+    if batch[1:]:
+        return operations.run_pair(ev, [step.node.operation for step in batch], operands, level)
     return [operations.run(ev, operation, operands, level)]
 
 
@@ -78,13 +80,15 @@ class Execution:
         a rank that stopped to send in the middle of its stream would hold up the receiver's."""
         streams = [step.node.stream for step in self._steps]
         for index, step in enumerate(self._steps[first:], first):
-            if any(i >= first and streams[i] != streams[index] for i in step.node.inputs):
+            together = self._steps[index : index + 1 + operations.leads_pair(step.node.operation)]
+            inputs = (i for each in together for i in each.node.inputs)
+            if any(i >= first and streams[i] != streams[index] for i in inputs):
                 yield range(first, index)
                 first = index
         yield range(first, len(self._steps))
 
     def _batches(self, phase: range) -> Iterator[list[int]]:
-        """Single steps, and runs of independent rotations."""
+        """Single steps, runs of independent rotations, and pairs of bootstraps."""
         batch: list[int] = []
         for index in phase:
             if batch and not self._joins(batch, index):
@@ -95,6 +99,8 @@ class Execution:
 
     def _joins(self, batch: list[int], index: int) -> bool:
         first, step = self._steps[batch[0]], self._steps[index]
+        if operations.leads_pair(first.node.operation):
+            return len(batch) == 1
         return (
             self._ev.policy.batching
             and all(operations.is_turn(each.node.operation) for each in (first, step))

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from fheaccel.circuits.correlation import Skew
-from fheaccel.compiler.matrix import FactoredMatrix, RowMatrix
+from fheaccel.compiler.matrix import FactoredMatrix, Interleaved, RowMatrix
 from fheaccel.compiler.token_input import TokenInput
 from fheaccel.core.arrays import Array, Plain, Reals
 
@@ -58,7 +58,7 @@ class SumRotations:
 class Linear:
     """From `matrix.columns` slots to `matrix.rows` slots. Takes one level."""
 
-    matrix: FactoredMatrix | RowMatrix | Skew
+    matrix: FactoredMatrix | RowMatrix | Skew | Interleaved
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +86,7 @@ class Bootstrap:
     bound: float  # The largest magnitude going in.
     is_complex: bool
     level: int | None = None  # The most that it need leave.
+    leads_pair: bool = False  # Whether it shares its work with the step after it.
 
 
 Operation: TypeAlias = (

@@ -39,7 +39,7 @@ def run(ev: Evaluator, operation: graph.Operation, inputs: Sequence[Value], leve
     output = ev.params._levels[level]
     match operation:
         case graph.Bootstrap(bound, is_complex):
-            bound = min(max(bound, _SMALLEST_BOUND), ev.params.max_value)
+            bound = _usable_bound(ev, bound)
             if isinstance(ev, Simulator):
                 return bootstrap.simulate(ev, inputs[0], output, bound, is_complex)
             return bootstrap.bootstrap(ev, inputs[0], output, bound, is_complex)
@@ -70,6 +70,25 @@ def run(ev: Evaluator, operation: graph.Operation, inputs: Sequence[Value], leve
         case graph.Polynomial(stages, times_input):
             return polynomial.compose(ev, x, stages, levels, times_input)
     raise AssertionError(f"{operation} has no circuit")
+
+
+def run_pair(
+    ev: Evaluator, pair: Sequence[graph.Operation], inputs: Sequence[Value], level: int
+) -> list[Value]:
+    """Two bootstraps of real values, as one."""
+    bound = max(each.bound for each in pair if isinstance(each, graph.Bootstrap))
+    if isinstance(ev, Simulator):
+        return [run(ev, graph.Bootstrap(bound, False), [x], level) for x in inputs]
+    x, y = inputs
+    return bootstrap.bootstrap_pair(ev, x, y, ev.params._levels[level], _usable_bound(ev, bound))
+
+
+def _usable_bound(ev: Evaluator, bound: float) -> float:
+    return min(max(bound, _SMALLEST_BOUND), ev.params.max_value)
+
+
+def leads_pair(operation: graph.Operation) -> bool:
+    return isinstance(operation, graph.Bootstrap) and operation.leads_pair
 
 
 def is_turn(operation: graph.Operation) -> bool:

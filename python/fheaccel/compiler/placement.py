@@ -35,6 +35,13 @@ class Placement:
     steps: tuple[Step, ...]
     inputs: tuple[tuple[int, ...], ...]  # The steps of each port's ciphertexts.
     outputs: tuple[tuple[int, ...], ...]
+    # One run takes `copies` sets of ciphertexts, in each of which `width` samples share the slots.
+    width: int = 1
+    copies: int = 1
+
+    @property
+    def samples(self) -> int:
+        return self.width * self.copies
 
     def reordered(self, order: Sequence[int]) -> Placement:
         """Only these steps, in this order."""
@@ -48,6 +55,8 @@ class Placement:
             tuple(Step(replace(s.node, inputs=renamed(s.node.inputs)), s.level) for s in steps),
             tuple(map(renamed, self.inputs)),
             tuple(map(renamed, self.outputs)),
+            self.width,
+            self.copies,
         )
 
 

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from fheaccel.compiler import operations
 from fheaccel.compiler.executor import execute
 from fheaccel.compiler.graph import Bootstrap, Graph
-from fheaccel.compiler.matrix import RowMatrix
+from fheaccel.compiler.matrix import Interleaved, RowMatrix
 from fheaccel.compiler.ordering import order_by_keys
 from fheaccel.compiler.placement import Placement, place, total_depth
 from fheaccel.compiler.rotation_sums import fuse_rotation_sums
-from fheaccel.core import teams
+from fheaccel.compiler.sharing import pair_bootstraps, sharings
+from fheaccel.core import keys, teams
 from fheaccel.core.dataflows import Policy
 from fheaccel.core.errors import CompileError, ParameterError
 from fheaccel.core.params import Params
@@ -35,14 +36,30 @@ class Needs:
     model_bytes: int  # Of the weights that are stored whole.
 
 
-def plan(graph: Graph, params: Params | None) -> tuple[Params, Placement]:
-    """The cheapest of the plans with and without bootstrapping, unless `params` are given."""
+def plan(
+    graph: Graph, params: Params | None, batch: int = 1, ranks: int = 1
+) -> tuple[Params, Placement]:
+    """The cheapest of the plans with and without bootstrapping, unless `params` are given.
+
+    As many of a batch's samples share a run as need no more keys than one does.
+    """
     if params is not None:
         _check_fit(graph, params)
-    plans = [(each, _steps(graph, each)) for each in ([params] if params else _candidates(graph))]
+    placed = {each: place(graph, each) for each in ([params] if params else _candidates(graph))}
+    plans = [(each, _steps(placement, each, ranks)) for each, placement in placed.items()]
     if len(plans) > 1:
         plans.sort(key=lambda plan: measure(*plan).elapsed[-1] * plan[0].slots)
-    return plans[0]
+    params, alone = plans[0]
+    # Samples on ranks of their own send nothing, so only those beyond the ranks share a run.
+    for shared in sharings(placed[params], params, batch // ranks):
+        steps = _steps(shared, params, ranks)
+        if _key_bytes(params, steps) <= _key_bytes(params, alone):
+            return params, steps
+    return params, alone
+
+
+def _key_bytes(params: Params, placement: Placement) -> int:
+    return keys.stored_bytes(measure(params, placement).ledger.all_keys.values(), params.log_n)
 
 
 def measure(
@@ -71,12 +88,14 @@ def measure(
     execute(recorder, placement, inputs, observe)
     working_bytes = ledger.scratch_bytes + (max(live_limbs) * 4 << params.log_n)
     matrices = {schedule.matrix for schedule, _, _ in ledger.matrices}
-    model_bytes = sum(each.weight.nbytes for each in matrices if isinstance(each, RowMatrix))
+    own = (each.matrix if isinstance(each, Interleaved) else each for each in matrices)
+    model_bytes = sum(each.weight.nbytes for each in own if isinstance(each, RowMatrix))
     return Needs(ledger, (*elapsed, ledger.cost), working_bytes, model_bytes)
 
 
-def _steps(graph: Graph, params: Params) -> Placement:
-    return order_by_keys(fuse_rotation_sums(place(graph, params), params), params)
+def _steps(placement: Placement, params: Params, ranks: int) -> Placement:
+    ordered = order_by_keys(fuse_rotation_sums(placement, params), params)
+    return pair_bootstraps(ordered, across_streams=ranks == 1)
 
 
 def _max_value(graph: Graph) -> float:

@@ -9,6 +9,7 @@ import numpy as np
 from fheaccel.compiler.executor import execute
 from fheaccel.compiler.graph import Bootstrap, Node, Polynomial
 from fheaccel.compiler.placement import Placement
+from fheaccel.compiler.sharing import sample_at
 from fheaccel.core.arrays import Array
 from fheaccel.core.errors import RangeError
 from fheaccel.core.params import Params
@@ -33,13 +34,14 @@ def simulate(params: Params, placement: Placement, inputs: Sequence[Array]) -> l
 
 
 def _run(ev: Simulator, placement: Placement, inputs: Sequence[Array], first: int) -> list[Array]:
-    def check(node: Node, x: Value, limit: float) -> None:
-        largest = np.abs(x.data).max(axis=1)
+    def check(node: Node, index: int, x: Value, limit: float) -> None:
+        largest = np.abs(x.data)
         if not (largest <= limit).all():
-            sample = int(np.argmax(largest))
+            row, slot = divmod(int(np.argmax(largest)), largest.shape[1])
+            sample = sample_at(placement, first + row, index, slot)
             # A range that does not start at zero is mapped onto [-1, 1], so no ratio is given.
             raise RangeError(
-                f"at {node.name}, sample {first + sample} is outside the range that calibration "
+                f"at {node.name}, sample {sample} is outside the range that calibration "
                 "found; add inputs like it to the calibration data"
             )
 
@@ -51,12 +53,12 @@ def _run(ev: Simulator, placement: Placement, inputs: Sequence[Array], first: in
         elif isinstance(node.operation, Bootstrap):
             limit = BOOTSTRAP_SLACK * node.operation.bound
         for i in node.inputs:
-            check(node, values[i], limit)
+            check(node, i, values[i], limit)
 
     levels = [[ev.params._levels[placement.steps[i].level] for i in p] for p in placement.inputs]
     values = [list(map(ev.encrypt, port, at)) for port, at in zip(inputs, levels, strict=True)]
     outputs = execute(ev, placement, values, observe)
     for steps, port in zip(placement.outputs, outputs, strict=True):
         for index, x in zip(steps, port, strict=True):
-            check(placement.steps[index].node, x, ev.params.max_value)
+            check(placement.steps[index].node, index, x, ev.params.max_value)
     return [np.stack([x.data for x in port]) for port in outputs]

@@ -59,13 +59,16 @@ class Chain:
     log_n: int
     small: tuple[int, ...]
     main: tuple[int, ...]
-    special: tuple[int, ...]  # A digit has as many primes.
+    special: tuple[int, ...]
+    digit_limbs: int
 
     @staticmethod
-    def generate(log_n: int, main: int, small: int, special: int) -> Chain:
+    def generate(log_n: int, main: int, small: int, special: int, digit_limbs: int = 0) -> Chain:
+        """By default a digit has as many primes as are special."""
         # Special primes are the largest, so that no digit exceeds their product.
         large = _large_primes(log_n, special + main)
-        return Chain(log_n, _small_primes(log_n)[:small], large[special:], large[:special])
+        primes = _small_primes(log_n)[:small], large[special:], large[:special]
+        return Chain(log_n, *primes, digit_limbs or special)
 
     @property
     def primes(self) -> tuple[int, ...]:
@@ -103,10 +106,14 @@ class Chain:
         return tuple(levels)
 
     def digit_of(self, prime: int, ranks: int) -> int:
-        return prime // ranks // len(self.special) * ranks + prime % ranks
+        return prime // ranks // self.digit_limbs * ranks + prime % ranks
 
     def decompose(self, basis: Basis, ranks: int = 1) -> Decomposition:
         return _decompose(self, basis, ranks)
+
+    def whole_digit(self, bottom: Basis, top: Basis) -> Decomposition:
+        """Of a polynomial that was raised from the one basis to the other."""
+        return Decomposition((0,), (bottom,), top, self.special_basis(len(bottom)), 1)
 
 
 @lru_cache(maxsize=1 << 12)

@@ -49,8 +49,16 @@ def host_memory(part: float = 1.0) -> int:
             limits.append(int(limit))
     limits = [round(part * limit) for limit in limits]
     if (limit_bytes := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        limits.append(limit_bytes)
+        limits.append(limit_bytes - _idle_addresses())
     return min(limits)
+
+
+def _idle_addresses() -> int:
+    """The bytes that are mapped and not resident, such as most of a library's."""
+    if not os.access(path := Path("/proc/self/statm"), os.R_OK):
+        return 0
+    mapped, resident = map(int, path.read_text().split()[:2])
+    return (mapped - resident) * os.sysconf("SC_PAGE_SIZE")
 
 
 def format_bytes(count: float) -> str:

@@ -11,8 +11,8 @@ from fheaccel.core.chain import Basis
 
 RELINEARISE = "relinearise"
 TO_EPHEMERAL = "to-ephemeral"
-FROM_EPHEMERAL = "from-ephemeral"
 _GALOIS_PREFIX = "galois-"
+_RAISING_PREFIX = "from-ephemeral-"
 
 
 def rotation_galois(steps: int, log_n: int) -> int:
@@ -25,6 +25,16 @@ def conjugation_galois(log_n: int) -> int:
 
 def automorphism_key(galois: int) -> str:
     return f"{_GALOIS_PREFIX}{galois}"
+
+
+def raising_key(galois: int) -> str:
+    """From an automorphism of the ephemeral secret, for a polynomial that has just been raised.
+    That is small, so it is its own one digit, and the key carries the special modulus."""
+    return f"{_RAISING_PREFIX}{galois}"
+
+
+def is_raising(name: str) -> bool:
+    return name.startswith(_RAISING_PREFIX)
 
 
 def for_ranks(name: str, ranks: int) -> str:
@@ -40,7 +50,8 @@ def parse(name: str) -> tuple[str, int]:
 
 def galois_of(name: str) -> int:
     """The automorphism that a key undoes; 1 for the keys that only change the secret."""
-    return int(name.removeprefix(_GALOIS_PREFIX)) if name.startswith(_GALOIS_PREFIX) else 1
+    has_one = name.startswith((_GALOIS_PREFIX, _RAISING_PREFIX))
+    return int(name.rpartition("-")[2]) if has_one else 1
 
 
 @dataclass(frozen=True)
@@ -81,23 +92,23 @@ class SwitchKey:
     shape: KeyShape
     seed: bytes
     body: Callable[[int, Basis], native.Poly]
+    is_on_disk: bool = False
 
     @staticmethod
     def in_memory(shape: KeyShape, seed: bytes, bodies: Mapping[int, native.Poly]) -> SwitchKey:
         return SwitchKey(shape, seed, lambda digit, basis: bodies[digit].select(basis))
 
     def part(self, shape: KeyShape) -> SwitchKey:
-        return SwitchKey(shape, self.seed, self.body)
+        return SwitchKey(shape, self.seed, self.body, self.is_on_disk)
 
-    def detached(self) -> SwitchKey:
+    def detached(self, ring: native.Ring | None = None) -> SwitchKey:
         bodies = {digit: self.body(digit, self.shape.basis) for digit in self.shape.digits}
+        if ring:
+            bodies = {digit: body.to(ring) for digit, body in bodies.items()}
         return SwitchKey.in_memory(self.shape, self.seed, bodies)
 
-    def expand(self, ring: native.Ring) -> dict[int, tuple[native.Poly, native.Poly]]:
-        return {
-            digit: (
-                self.body(digit, self.shape.basis).to(ring),
-                native.sample_uniform(ring, self.shape.basis, self.seed, digit),
-            )
-            for digit in self.shape.digits
-        }
+    def expand(
+        self, ring: native.Ring, digit: int, basis: Basis
+    ) -> tuple[native.Poly, native.Poly]:
+        uniform = native.sample_uniform(ring, basis, self.seed, digit)
+        return native.as_key(self.body(digit, basis).to(ring), uniform)

@@ -125,14 +125,15 @@ class _Shape:
     main: int
     small: int
     special: int
+    digit_limbs: int
 
     def cost(self) -> float:
         limbs = self.main + self.small
-        digits = math.ceil(limbs / self.special)
-        return key_switch_cost(limbs, digits, self.special) * (1 << self.log_n)
+        digits = math.ceil(limbs / self.digit_limbs)
+        return key_switch_cost(limbs, digits, self.digit_limbs) * (1 << self.log_n)
 
     def chain(self) -> Chain:
-        return Chain.generate(self.log_n, self.main, self.small, self.special)
+        return Chain.generate(self.log_n, self.main, self.small, self.special, self.digit_limbs)
 
     def secure_chain(self) -> Chain | None:
         # Primes are within half a bit of their nominal size; most shapes fail without any.
@@ -176,8 +177,10 @@ def _shapes(log_n: int, levels: list[int], digits: int | None, bootstrap: bool) 
         ]
     main, small = span(levels)
     counts = [digits] if digits else range(1, main + small + 1)
-    specials = sorted({math.ceil((main + small) / count) for count in counts})
-    return [_Shape(log_n, main, small, special) for special in specials]
+    widths = sorted({math.ceil((main + small) / count) for count in counts})
+    # A raised polynomial is one digit, as large as the bottom.
+    least = sum(prime_counts(bootstrap_levels.BOTTOM_BITS)) if bootstrap else 1
+    return [_Shape(log_n, main, small, max(width, least), width) for width in widths]
 
 
 def _insecure(shape: _Shape, digits: int | None) -> ParameterError:

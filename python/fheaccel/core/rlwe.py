@@ -74,28 +74,38 @@ class Secret:
         return self.encrypt(basis + self.chain.special_basis(1), [], _fresh_seed(), 0)
 
     def switch_keys(self, plan: keys.KeyPlan) -> Iterator[tuple[str, keys.SwitchKey]]:
-        # For each key, the secret that it is encrypted under and the one that it replaces.
-        secrets_of = {keys.RELINEARISE: (self, Term(self.poly, self.poly))}
-        if any(keys.parse(name)[0] == keys.TO_EPHEMERAL for name in plan):
-            ephemeral = Secret.ephemeral(self.chain, self.ring)
-            secrets_of[keys.TO_EPHEMERAL] = ephemeral, Term(self.poly)
-            secrets_of[keys.FROM_EPHEMERAL] = self, Term(ephemeral.poly)
+        ephemeral = Secret.ephemeral(self.chain, self.ring)
         for name, shape in plan.items():
             purpose, ranks = keys.parse(name)
-            new, old = secrets_of.get(purpose, (self, Term(self.poly, 1, keys.galois_of(purpose))))
-            yield name, new._switch_key(_sum(self.ring, shape.basis, old), shape, ranks)
+            # The secret that it is encrypted under, and the one that it replaces.
+            new, old = self, Term(self.poly, 1, keys.galois_of(purpose))
+            factors = [self._indicator(digit, ranks) for digit in shape.digits]
+            if purpose == keys.RELINEARISE:
+                old = Term(self.poly, self.poly)
+            elif purpose == keys.TO_EPHEMERAL:
+                new = ephemeral
+            elif keys.is_raising(purpose):
+                old = Term(ephemeral.poly, 1, keys.galois_of(purpose))
+                special = self.chain.special_basis(len(self.chain.special))
+                factors = [self.chain.modulus({*shape.basis} & {*special})]
+            yield name, new._switch_key(_sum(self.ring, shape.basis, old), shape, factors)
 
-    def _switch_key(self, old: Poly, shape: keys.KeyShape, ranks: int) -> keys.SwitchKey:
-        chain, seed = self.chain, _fresh_seed()
+    def _indicator(self, digit: int, ranks: int) -> int:
+        """1 modulo the digit's primes, and 0 modulo all others."""
+        chain = self.chain
         ordinary = range(len(chain.small) + len(chain.main))
-        modulus = chain.modulus(range(len(chain.primes)))
-        bodies = {}
-        for digit in shape.digits:
-            own = chain.modulus(
-                prime for prime in ordinary if chain.digit_of(prime, ranks) == digit
-            )
-            indicator = modulus // own * pow(modulus // own, -1, own)
-            bodies[digit], _ = self.encrypt(shape.basis, [Term(old, indicator)], seed, digit)
+        own = chain.modulus(prime for prime in ordinary if chain.digit_of(prime, ranks) == digit)
+        others = chain.modulus(range(len(chain.primes))) // own
+        return others * pow(others, -1, own)
+
+    def _switch_key(
+        self, old: Poly, shape: keys.KeyShape, factors: Sequence[int]
+    ) -> keys.SwitchKey:
+        seed = _fresh_seed()
+        bodies = {
+            digit: self.encrypt(shape.basis, [Term(old, factor)], seed, digit)[0]
+            for digit, factor in zip(shape.digits, factors, strict=True)
+        }
         return keys.SwitchKey.in_memory(shape, seed, bodies)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import partial
 
 from fheaccel.circuits.bootstrap import dft, reduction
@@ -20,20 +21,35 @@ GAIN = ANGLE * (1 - ANGLE * ANGLE / 8)
 
 def bootstrap(ev: Evaluator, x: Value, level: Level, bound: float, is_complex: bool) -> Value:
     """`x`, whose parts are at most `bound`, at `level`. A real x loses its imaginary noise."""
+    parts = _refreshed_parts(ev, x, level, bound, (1.0, 1j) if is_complex else (1.0,))
+    return _joined(ev, *parts) if is_complex else parts[0]
+
+
+def bootstrap_pair(ev: Evaluator, x: Value, y: Value, level: Level, bound: float) -> list[Value]:
+    """Two real values as x + iy, for one more modular reduction than either alone."""
+    lowest = (ev.lower(each, ev.params._levels[0]) for each in (x, y))
+    return _refreshed_parts(ev, _joined(ev, *lowest), level, bound, (1.0, 1j))
+
+
+def _joined(ev: Evaluator, real: Value, imaginary: Value) -> Value:
+    return ev.combine(Combination(terms=[(real, 1.0), (imaginary, 1j)]), real.level)
+
+
+def _refreshed_parts(
+    ev: Evaluator, x: Value, level: Level, bound: float, units: Sequence[complex]
+) -> list[Value]:
     plan = ev.params._bootstrap_sizes.upper(ev.chain.log_n, x.slots, level.bits)
     levels = reduction_levels(ev.params, level, bound)
     coefficients = _to_coefficients(ev, x, bound)
-    y = _to_slots(ev, _raise(ev, coefficients, plan), plan, levels[0])
+    y = _to_slots(ev, coefficients, plan, levels[0])
 
     conjugate = ev.conjugate(y)
-    units = (1.0, 1j) if is_complex else (1.0,)
     parts = []
     for unit in units:
         halves = [(y, unit.conjugate() / 2), (conjugate, unit / 2)]
         parts.append(ev.combine(Combination(terms=halves, constant=reduction.SHIFT), levels[0]))
     sines = ev.streams(partial(reduction.sine, levels=levels), parts)
-    terms = [(sine.with_scale(level.scale), unit) for sine, unit in zip(sines, units, strict=True)]
-    return ev.combine(Combination(terms=terms), level) if is_complex else terms[0][0]
+    return [sine.with_scale(level.scale) for sine in sines]
 
 
 def reduction_levels(params: Params, output: Level, bound: float) -> tuple[Level, ...]:
@@ -58,19 +74,23 @@ def _to_coefficients(ev: Evaluator, x: Value, bound: float) -> Value:
     return x
 
 
-def _raise(ev: Evaluator, x: Value, plan: UpperLevels) -> Value:
-    """With coefficients in [-1, 1], and back in the subring of x's slots."""
-    copies = ev.params.slots // x.slots
-    top = Level(plan.to_slots[0], _bottom_modulus(ev) * reduction.RADIUS * copies)
-    return ev.add_rotations(ev.raise_modulus(x, top), x.slots)
-
-
 def _to_slots(ev: Evaluator, x: Value, plan: UpperLevels, output: Level) -> Value:
+    """Raised, with coefficients in [-1, 1], then back in the subring of x's slots, and in those."""
+    slots, ring_slots = x.slots, ev.params.slots
+    top = Level(plan.to_slots[0], _bottom_modulus(ev) * reduction.RADIUS * (ring_slots // slots))
     between = map(Level, plan.to_slots[1:], (2.0**bits for bits in plan.scale_bits))
     # Half the scale, which adding the conjugate doubles.
     levels = [*between, Level(output.bits, output.scale / 2)]
-    for group, level in zip(sizes.to_slots_groups(x.slots), levels, strict=True):
-        x = ev.transform(x, dft.schedule(x.slots, group, True), level)
+    steps = list(zip(sizes.to_slots_groups(slots), levels, strict=True))
+    # Raising takes the rotations of the ring's longest stages, for the first matrix or the subring.
+    longest = sizes.to_slots_groups(ring_slots)[0].start
+    if steps[0][0].start == longest:
+        group, level = steps.pop(0)
+        x = ev.raise_modulus(x, top, 1 << longest, (dft.flat_schedule(slots, group), level))
+    else:
+        x = ev.add_rotations(ev.raise_modulus(x, top, max(1 << longest, slots)), slots)
+    for group, level in steps:
+        x = ev.transform(x, dft.schedule(slots, group, True), level)
     return x
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from fheaccel import _native as native
 from fheaccel.circuits import linear
 from fheaccel.core.arrays import Array
-from fheaccel.schemes.ckks.evaluator import Schedule
+from fheaccel.schemes.ckks.evaluator import GiantStep, Schedule
 
 
 @dataclass(frozen=True)
@@ -74,3 +74,12 @@ class Stages:
 @cache
 def schedule(slots: int, stages: range, inverse: bool) -> Schedule:
     return linear.schedule(Stages(slots, stages, inverse), recurring=True)
+
+
+@cache
+def flat_schedule(slots: int, stages: range) -> Schedule:
+    """Of the inverse, without giant steps."""
+    matrix = Stages(slots, stages, True)
+    return Schedule(
+        matrix, matrix.offsets[1:], (GiantStep(0, tuple(enumerate(matrix.offsets))),), True
+    )

@@ -97,8 +97,9 @@ class EncryptedEvaluator(Evaluator):
         ]
 
         def addends() -> Sums:
-            firsts = [[Term(x.data[0], 1, self._galois(s)) for x, s in turns] for turns in sums]
-            return [half for first in self._lift(flow, firsts) for half in ([Term(first)], [])]
+            special = self.chain.modulus(flow.split.special)
+            firsts = ([Term(x.data[0], special, self._galois(s)) for x, s in t] for t in sums)
+            return [half for first in firsts for half in (first, [])]
 
         return list(_pairs(self.switcher.switch(flow, uses, addends, flow.split.basis)))
 
@@ -151,14 +152,37 @@ class EncryptedEvaluator(Evaluator):
         addends = [*firsts, Term(first)], [Term(second)]
         return self.switcher.switch(aggregated, uses, lambda: addends, target)
 
-    def _raise_modulus(self, x: Value, level: Level) -> Pair:
-        def change_key(pair: Pair, basis: Basis, name: str) -> Pair:
-            return self._switch_key(name, basis, [Term(pair[1])], [[Term(pair[0])], []], basis)
-
-        bottom, top = self.basis_of(x), self.chain.basis(level.bits)
-        pair = change_key(x.data, bottom, keys.TO_EPHEMERAL)
-        raised = native.mod_up(pair, [bottom], self._own(top), self._spread())
-        return change_key(raised, top, keys.FROM_EPHEMERAL)
+    def _raise_modulus(
+        self,
+        x: Value,
+        top: Level,
+        stride: int,
+        schedule: Schedule | None,
+        scale: float,
+        level: Level,
+    ) -> Pair:
+        bottom, (flow, names) = self.basis_of(x), self._raising(x, top, stride)
+        limbs, special = flow.limbs(self.rank), self.chain.modulus(flow.split.special)
+        switched = [Term(x.data[1])], [[Term(x.data[0])], []]
+        pair = self._switch_key(keys.TO_EPHEMERAL, bottom, *switched, bottom)
+        c0, c1 = native.mod_up(pair, [bottom], limbs, self._spread())
+        period = schedule.matrix.rows if schedule else stride
+        sums: list[list[Term]] = [[] for _ in range(2 * period // stride)]
+        for steps, name in names.items():
+            (b, a), galois = self.switcher.whole_key(name, flow), self._galois(steps)
+            first = 2 * (steps % period // stride)
+            sums[first] += Term(c0, special, galois), Term(c1, b, galois)
+            sums[first + 1].append(Term(c1, a, galois))
+        babies = dict(
+            zip(
+                range(0, period, stride),
+                _pairs(native.sum_products(self.ring, limbs, sums)),
+                strict=True,
+            )
+        )
+        (total,) = self._inner_sums(babies, schedule, limbs, scale) if schedule else babies.values()
+        target = self.chain.basis(level.bits)
+        return native.mod_switch(total, flow.split.extended, target, self._spread())
 
     def _inner_sums(
         self, babies: Mapping[int, Pair], schedule: Schedule, limbs: Basis, scale: float

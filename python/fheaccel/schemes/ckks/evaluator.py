@@ -18,7 +18,7 @@ from typing import Any, Protocol, TypeAlias
 from fheaccel.core import keys, teams
 from fheaccel.core.arrays import Array, Plain
 from fheaccel.core.chain import Basis, Level
-from fheaccel.core.dataflows import Flow, Policy
+from fheaccel.core.dataflows import BROADCAST, Flow, Policy
 from fheaccel.core.params import Params
 from fheaccel.core.teams import Team
 
@@ -179,9 +179,20 @@ class Evaluator(ABC):
         data = self._transform(x, schedule, level.scale * ratio / x.level.scale, level)
         return Value(data, level, max(schedule.matrix.rows, schedule.matrix.columns))
 
-    def raise_modulus(self, x: Value, level: Level) -> Value:
-        """The message plus the old modulus times a polynomial that the ephemeral secret bounds."""
-        return Value(self._raise_modulus(x, level), level, self.params.slots)
+    def raise_modulus(
+        self, x: Value, top: Level, stride: int, then: tuple[Schedule, Level] | None = None
+    ) -> Value:
+        """The message plus the old modulus times a polynomial that the ephemeral secret bounds, and
+        the sum of its rotations by all multiples of `stride`. Those need no ModUp, and little key.
+
+        `then` weighs them by a matrix's diagonals, all baby steps, and rescales to a level.
+        """
+        if then is None:
+            return Value(self._raise_modulus(x, top, stride, None, 1.0, top), top, stride)
+        schedule, level = then
+        ratio = self.chain.ratio(self.chain.basis(top.bits), self.chain.basis(level.bits))
+        data = self._raise_modulus(x, top, stride, schedule, level.scale * ratio / top.scale, level)
+        return Value(data, level, schedule.matrix.rows)
 
     def add_rotations(self, x: Value, slots: int) -> Value:
         """Adds up the slots that are congruent modulo `slots`."""
@@ -205,6 +216,14 @@ class Evaluator(ABC):
 
     def _flow(self, basis: Basis, operands: int = 1, results: int = 1) -> Flow:
         return self.policy.flow(self.chain, basis, self.team, operands, results)
+
+    def _raising(self, x: Value, top: Level, stride: int) -> tuple[Flow, dict[int, str]]:
+        """The flow, and the key for each rotation."""
+        steps = range(0, self.params.slots, stride)
+        split = self.chain.whole_digit(self.basis_of(x), self.chain.basis(top.bits))
+        return Flow(BROADCAST, self.team, split), {
+            s: keys.raising_key(self._galois(s)) for s in steps
+        }
 
     def _turning_flow(self, sums: Sequence[Sequence[Turn]]) -> Flow:
         operands = {x for turns in sums for x, _ in turns}
@@ -230,4 +249,12 @@ class Evaluator(ABC):
         """With the diagonals encoded at `scale`."""
 
     @abstractmethod
-    def _raise_modulus(self, x: Value, level: Level) -> Any: ...
+    def _raise_modulus(
+        self,
+        x: Value,
+        top: Level,
+        stride: int,
+        schedule: Schedule | None,
+        scale: float,
+        level: Level,
+    ) -> Any: ...

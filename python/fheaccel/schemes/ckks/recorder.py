@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -15,10 +16,11 @@ from fheaccel.schemes.ckks.evaluator import Combination, Evaluator, Schedule, Tu
 
 @dataclass
 class Ledger:
-    """What all the ranks do between them. The dictionaries are sets that keep their order."""
+    """What all the ranks do between them."""
 
-    switches: dict[tuple[str, Flow], None] = field(default_factory=dict)
-    matrices: dict[tuple[Schedule, Flow, float], None] = field(default_factory=dict)
+    switches: Counter[tuple[str, Flow]] = field(default_factory=Counter)
+    batches: Counter[Flow] = field(default_factory=Counter)  # The most keys that one call takes.
+    matrices: dict[tuple[Schedule, Flow, float], None] = field(default_factory=dict)  # In order.
     cost: float = 0.0  # On one device, in the units of core.cost.
     scratch_bytes: int = 0  # The most that one operation needs beside its operands.
 
@@ -54,8 +56,7 @@ class Recorder(Evaluator):
     def _automorphisms(self, sums: Sequence[Sequence[Turn]]) -> list[None]:
         flow = self._turning_flow(sums)
         turns = [turn for each in sums for turn in each]
-        for _, steps in turns:
-            self.ledger.switches[self._key_for(steps), flow] = None
+        self._use(flow, [self._key_for(steps) for _, steps in turns])
         limbs, _, special = sizes = _sizes(flow)
         operands = len({x for x, _ in turns})
         self.ledger.cost += operands * cost.mod_up_cost(*sizes)
@@ -66,10 +67,9 @@ class Recorder(Evaluator):
 
     def _transform(self, x: Value, schedule: Schedule, scale: float, level: Level) -> None:
         flow, aggregated = self._transform_flows(self.basis_of(x), schedule)
-        for steps in schedule.babies:
-            self.ledger.switches[self._key_for(steps), flow] = None
-        for steps in [g.rotation for g in schedule.giants[1:]] if aggregated else schedule.gaps:
-            self.ledger.switches[self._key_for(steps), aggregated or flow] = None
+        giants = [g.rotation for g in schedule.giants[1:]] if aggregated else schedule.gaps
+        self._use(flow, [*map(self._key_for, schedule.babies)])
+        self._use(aggregated or flow, [*map(self._key_for, giants)])
         self.ledger.matrices[schedule, flow, scale] = None
 
         sizes, extended = _sizes(flow), flow.split.extended
@@ -86,15 +86,34 @@ class Recorder(Evaluator):
             held = min(encoded, batch) + 40 * len(schedule.matrix.offsets) * schedule.matrix.period
         self._hold(flow, 2 * (len(schedule.babies) + len(schedule.giants)), held)
 
-    def _raise_modulus(self, x: Value, level: Level) -> None:
+    def _raise_modulus(
+        self,
+        x: Value,
+        top: Level,
+        stride: int,
+        schedule: Schedule | None,
+        scale: float,
+        level: Level,
+    ) -> None:
         self._key_switch(keys.TO_EPHEMERAL, self.basis_of(x))
-        self._key_switch(keys.FROM_EPHEMERAL, self.chain.basis(level.bits))
+        flow, names = self._raising(x, top, stride)
+        self._use(flow, [*names.values()])
+        if schedule:
+            self.ledger.matrices[schedule, flow, scale] = None
+        limbs, _, special = sizes = _sizes(flow)
+        self.ledger.cost += 4 * cost.conversion_cost(special, limbs)
+        self.ledger.cost += 2 * len(names) * cost.key_product_cost(*sizes)
+        self._hold(flow, 2 * len(names), 0)
 
     def _key_switch(self, name: str, basis: Basis) -> None:
         flow = self._flow(basis)
-        self.ledger.switches[name, flow] = None
+        self._use(flow, [name])
         self.ledger.cost += cost.key_switch_cost(*_sizes(flow))
         self._hold(flow, 0, 0)
+
+    def _use(self, flow: Flow, names: Sequence[str]) -> None:
+        self.ledger.switches.update((name, flow) for name in names)
+        self.ledger.batches[flow] = max(self.ledger.batches[flow], len({*names}))
 
     def _hold(self, flow: Flow, polys: int, other_bytes: int) -> None:
         """Beside these, a key switch holds its digits, its operands and its results."""

@@ -77,7 +77,7 @@ class Simulator(Evaluator):
         rescaling = self.rescaling_noise(level, product.shape[1])
         return self.perturb(product, math.hypot(encoding, rescaling))
 
-    def _raise_modulus(self, x: Value, level: Level) -> Array:
+    def _raise_modulus(self, *_: object) -> Array:
         raise AssertionError("a bootstrap is simulated whole, by circuits.bootstrap.simulate")
 
     def _shorten(self, x: Value, slots: int) -> Value:

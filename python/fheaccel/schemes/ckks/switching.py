@@ -11,6 +11,7 @@ from fheaccel.core import dataflows, keys
 from fheaccel.core.chain import Basis
 from fheaccel.core.dataflows import Flow
 from fheaccel.core.teams import Team
+from fheaccel.schemes.ckks.residency import Residence
 
 Sums: TypeAlias = Sequence[Sequence[Term]]
 # An operand, the key to switch it with, and the result that it goes to.
@@ -33,6 +34,7 @@ class Switcher:
     ) -> None:
         self.ring, self.link = ring, link
         self.rank = link.rank if link else 0
+        self.residency: Mapping[str, Residence] = {}  # Of the keys that are not kept whole.
         self._stored = dict(switch_keys)
         self._expanded: dict[str, dict[int, tuple[Poly, Poly]]] = {}
 
@@ -43,8 +45,15 @@ class Switcher:
         return sum(4 * len(half.basis) * half.size for half in halves)
 
     def load_keys(self) -> None:
-        for name in list(self._stored):
-            self._key(name)
+        for name, key in list(self._stored.items()):
+            if name not in self.residency:
+                self._key(name)
+            elif self.residency[name] is Residence.SEEDED:
+                self._stored[name] = key.detached(self.ring)
+
+    def can_leave(self, name: str) -> bool:
+        """Whether a key would take none of the device's memory where it is now."""
+        return self.ring.device != "cpu" or self._stored[name].is_on_disk
 
     def switch(
         self, flow: Flow, uses: Sequence[Use], addends: Callable[[], Sums], target: Basis | None
@@ -53,7 +62,7 @@ class Switcher:
         digits = flow.digits(self.rank)
         by_operand: dict[Poly, list[native.KeyUse]] = {}
         for operand, purpose, result in uses:
-            key = [self._digit(flow.key_name(purpose), digit) for digit in digits]
+            key = [self._digit(flow.key_name(purpose), digit, flow) for digit in digits]
             use = native.KeyUse(key, keys.galois_of(purpose), result)
             by_operand.setdefault(operand, []).append(use)
         job = native.KeySwitch(
@@ -67,17 +76,24 @@ class Switcher:
         )
         return _DATAFLOWS[flow.dataflow](self._team(flow.team), job)
 
+    def whole_key(self, name: str, flow: Flow) -> tuple[Poly, Poly]:
+        """One of a single digit."""
+        return self._digit(name, 0, flow)
+
     def spread(self, team: Team, dataflow: str, shared: Basis = ()) -> native.Spread:
         return native.Spread(self._team(team), dataflow == dataflows.RING, shared)
 
     def _team(self, team: Team) -> native.Team:
         return native.Team(self.link, team) if self.link else native.Team()
 
-    def _digit(self, name: str, digit: int) -> tuple[Poly, Poly]:
+    def _digit(self, name: str, digit: int, flow: Flow) -> tuple[Poly, Poly]:
+        if name in self.residency:
+            return self._stored[name].expand(self.ring, digit, flow.key_share(self.rank).basis)
         return self._key(name)[digit]
 
     def _key(self, name: str) -> dict[int, tuple[Poly, Poly]]:
         if (stored := self._stored.get(name)) is not None:
-            self._expanded[name] = stored.expand(self.ring)
+            digits, basis = stored.shape.digits, stored.shape.basis
+            self._expanded[name] = {d: stored.expand(self.ring, d, basis) for d in digits}
             self._stored.pop(name, None)  # On a GPU, that frees the host's copy.
         return self._expanded[name]

@@ -87,12 +87,16 @@ class _Keys(Switcher):
         self.switches += len(uses) * (self.rank == flow.team[0])
         return super().switch(flow, uses, addends, target)
 
-    def _digit(self, name: str, digit: int) -> tuple[Poly, Poly]:
+    def whole_key(self, name: str, flow: Flow) -> tuple[Poly, Poly]:
+        self.switches += self.rank == flow.team[0]
+        return super().whole_key(name, flow)
+
+    def _digit(self, name: str, digit: int, flow: Flow) -> tuple[Poly, Poly]:
         if (name, digit) not in self._digits:
             primes = range(len(self._ev.chain.primes))
-            pair = native.given(self.ring, primes), native.given(self.ring, primes)
+            pair = native.as_key(native.given(self.ring, primes), native.given(self.ring, primes))
             if self._ev.witness:
-                self._ev.note(pair, self._ev.witness.switcher._digit(name, digit))
+                self._ev.note(pair, self._ev.witness.switcher._digit(name, digit, flow))
             self._digits[name, digit] = pair
         return self._digits[name, digit]
 
