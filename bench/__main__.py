@@ -18,7 +18,16 @@ from rich.table import Table
 from bench import lattigo
 from bench.chips import chip_ratios
 from bench.measurement import Measurement, hardware
-from bench.sections import BOOTSTRAP, MULTIPLY, RESNET20, SECTIONS, Threads, run_section
+from bench.sections import (
+    BOOTSTRAP,
+    BUTTERFLIES,
+    HOT_NTT,
+    MULTIPLY,
+    RESNET20,
+    SECTIONS,
+    Threads,
+    run_section,
+)
 from fheaccel import FheError
 from fheaccel.core import devices
 
@@ -53,6 +62,7 @@ def ratios(rows: Sequence[Measurement]) -> dict[str, float]:
     pairs = {
         "ResNet-20, in Lattigo bootstraps": ((RESNET20, "fheaccel", 1), (BOOTSTRAP, "Lattigo", 1))
     }
+    pairs["NTT, against its butterflies"] = (HOT_NTT, "fheaccel", 1), (BUTTERFLIES, "fheaccel", 1)
     for label, name in (("multiply", MULTIPLY), ("bootstrap", BOOTSTRAP)):
         ours = name, "fheaccel", 1
         pairs[f"{label}, times Lattigo's speed"] = (name, "Lattigo", 1), ours

@@ -22,6 +22,8 @@ Threads = Sequence[int | None]
 MULTIPLY = "multiply, relinearise, rescale"
 BOOTSTRAP = "bootstrap, 32768 complex slots"
 RESNET20 = "ResNet-20, one image"
+HOT_NTT = "NTT of one limb, again and again"
+BUTTERFLIES = "its butterflies alone, in registers"
 _DEPTH = 24
 
 
@@ -58,6 +60,10 @@ def kernels(device: str, threads: Threads) -> Iterator[Measurement]:
     for name, (run, limbs) in cases.items():
         seconds, _ = best_of(30, run, ring.synchronize)
         yield Measurement(f"{name}, a limb", "fheaccel", threads[0], seconds / limbs)
+    if device == "cpu":
+        times = native.time_ntt_and_butterflies(devices.instruction_set(), 6000)
+        for name, seconds in zip((HOT_NTT, BUTTERFLIES), times, strict=True):
+            yield Measurement(name, "fheaccel", 1, seconds)
 
 
 class _Session:

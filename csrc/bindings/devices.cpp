@@ -1,4 +1,5 @@
 #include "bindings/bindings.h"
+#include "kernels/cpu/speed_limit.h"
 #include "runtime/nccl.h"
 
 namespace fheaccel {
@@ -39,6 +40,7 @@ void bind_devices(py::module_& m) {
   m.def("cuda_status", cuda_status);
   m.def("cuda_free_bytes", cuda_free_bytes, WithoutGil());
   m.def("cpu_instruction_sets", cpu_instruction_sets);
+  m.def("time_ntt_and_butterflies", time_ntt_and_butterflies, WithoutGil());
   bind_nccl(m);
 }
 

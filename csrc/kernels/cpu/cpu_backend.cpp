@@ -7,6 +7,7 @@
 
 #include "kernels/backend.h"
 #include "kernels/cpu/limb_kernels.h"
+#include "kernels/cpu/speed_limit.h"
 #include "kernels/cpu/thread_pool.h"
 #include "kernels/twiddles.h"
 
@@ -202,6 +203,27 @@ class CpuBackend final : public Backend {
     kernels_.sample_small(seed, {{0, 0, 1}}, thresholds.data(), thresholds.size(), out, n_);
   }
 
+  std::pair<double, double> time_ntt_and_butterflies(int turns) {
+    prepare_twiddles(0);
+    const size_t bytes = 2 * n_ * sizeof(Word);
+    Word* limb = static_cast<Word*>(allocate(bytes));
+    std::copy_n(primes_[0].twiddles, n_, limb);
+    const auto shorten = [](double& best, auto run) {
+      const double start = Clock::now();
+      run();
+      best = std::min(best, Clock::now() - start);
+    };
+    double whole = 1, bare = 1;
+    for (int turn = 0; turn < turns; ++turn) {
+      shorten(whole, [&] { kernels_.ntt(primes_[0], log_n_, limb, limb, nullptr, 0); });
+      shorten(bare, [&] {
+        kernels_.bare_butterflies(primes_[0], log_n_ * n_ / 2, turn % kButterflyVariants);
+      });
+    }
+    release(limb, bytes);
+    return {whole, bare};
+  }
+
  private:
   // On first use, since a client touches few of the primes.
   void prepare_twiddles(int index) {
@@ -250,6 +272,12 @@ std::unique_ptr<Backend> make_cpu_backend(const RingShape& ring, int threads,
     if (set.name == instruction_set) return std::make_unique<cpu::CpuBackend>(ring, threads, set);
   }
   throw DeviceFailure("this processor does not run the instruction set '" + instruction_set + "'");
+}
+
+std::pair<double, double> time_ntt_and_butterflies(const std::string& instruction_set, int turns) {
+  constexpr Word kPrime = (1 << kWordBits) - (1 << 18) + 1;
+  const auto backend = make_cpu_backend({kMaxLogSize, {kPrime}}, 1, instruction_set);
+  return static_cast<cpu::CpuBackend&>(*backend).time_ntt_and_butterflies(turns);
 }
 
 }  // namespace fheaccel

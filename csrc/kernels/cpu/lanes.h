@@ -22,6 +22,16 @@ FHEACCEL_INLINE Vec load(const Word* from) { return *reinterpret_cast<const Unal
 FHEACCEL_INLINE void store(Word* to, Vec v) { *reinterpret_cast<UnalignedVec*>(to) = v; }
 FHEACCEL_INLINE Vec broadcast(Word w) { return Vec{} + w; }
 
+#if FHEACCEL_LANES == 8 && defined(__AVX2__)
+constexpr bool kHasHalves = true;
+FHEACCEL_INLINE Vec load_in_both_halves(const Word* from) {
+  return Vec(_mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+}
+#else
+constexpr bool kHasHalves = false;
+FHEACCEL_INLINE Vec load_in_both_halves(const Word* from) { return load(from); }
+#endif
+
 // The 64-bit products of the even lanes.
 FHEACCEL_INLINE WideVec multiply_even(Vec a, Vec b) {
 #if FHEACCEL_LANES == 16 && defined(__AVX512F__)
@@ -92,7 +102,7 @@ FHEACCEL_INLINE Vec reduce_once(Vec x, Vec bound) {
 struct Multiplier {
   Vec value, companion, odd_companion;
 
-  Multiplier(Vec w, Vec shoup) : value(w), companion(shoup), odd_companion(odd_lanes(shoup)) {}
+  Multiplier(Vec w, Vec shoup, Vec odd) : value(w), companion(shoup), odd_companion(odd) {}
   Multiplier(Word w, Word shoup)
       : value(broadcast(w)), companion(broadcast(shoup)), odd_companion(companion) {}
 };
@@ -107,11 +117,28 @@ FHEACCEL_INLINE Vec computed_once(Vec v) {
   return v;
 }
 
-// From any x to [0, 2q).
-FHEACCEL_INLINE Vec multiply(Vec x, const Multiplier& w, Vec q) {
+#if (FHEACCEL_LANES == 16 && defined(__AVX512F__)) || (FHEACCEL_LANES == 8 && defined(__AVX2__))
+#define FHEACCEL_VECTOR "v"
+#else
+#define FHEACCEL_VECTOR "m"
+#endif
+// The first makes the compiler forget what it knows of x and y, and the second compute them.
+FHEACCEL_INLINE void forget(Vec& x, Vec& y) {
+  asm volatile("" : "+" FHEACCEL_VECTOR(x), "+" FHEACCEL_VECTOR(y));
+}
+FHEACCEL_INLINE void need(Vec x, Vec y) {
+  asm volatile("" : : FHEACCEL_VECTOR(x), FHEACCEL_VECTOR(y));
+}
+
+// From any x to [0, 2q). `odd_x` has its odd lanes in the even ones.
+FHEACCEL_INLINE Vec multiply(Vec x, Vec odd_x, const Multiplier& w, Vec q) {
   const Vec quotient =
-      upper_words(multiply_even(x, w.companion), multiply_even(odd_lanes(x), w.odd_companion));
+      upper_words(multiply_even(x, w.companion), multiply_even(odd_x, w.odd_companion));
   return computed_once(x * w.value - quotient * q);
+}
+
+FHEACCEL_INLINE Vec multiply(Vec x, const Multiplier& w, Vec q) {
+  return multiply(x, odd_lanes(x), w, q);
 }
 
 // A 64-bit sum in each lane of products below 2^30 * q. It holds kCapacity of them, and half as

@@ -21,6 +21,7 @@ constexpr int kMaxLanes = 16;
 // There are more streams than the hardware's prefetcher follows.
 constexpr size_t kPrefetchWords = 128;
 constexpr size_t kConvertTileWords = 2048;
+constexpr int kButterflyVariants = 6;
 
 struct ConvertTarget {
   Word* out;
@@ -64,6 +65,10 @@ struct LimbKernels {
   void (*sample_uniform)(const Seed&, const Nonce&, Word q, Word* out, size_t size);
   void (*sample_small)(const Seed&, const Nonce&, const uint64_t* thresholds, int count, Word* out,
                        size_t size);
+  // The NTT's speed limit: butterflies that wait neither for each other nor for memory. How well
+  // such a loop fills the pipelines depends on its length, so there are several to take the best
+  // of.
+  void (*bare_butterflies)(const Prime&, size_t count, int variant);
 };
 
 extern const LimbKernels kAvx512, kAvx2, kPortable, kPortable16;

@@ -21,13 +21,12 @@ template <int kRun>
 constexpr int upper_runs(int lane) {
   return lower_runs<kRun>(lane) + kRun;
 }
+// AVX2 shuffles fastest within each half, so there both halves are loaded with the entries.
 template <int kRun>
+constexpr bool kInHalves = kHasHalves && kRun > 1;
+template <int kRun, bool kBackwards>
 constexpr int repeated(int lane) {
-  return lane / kRun;
-}
-template <int kRun>
-constexpr int repeated_backwards(int lane) {
-  return (kLanes - 1 - lane) / kRun;
+  return (kBackwards ? kLanes - 1 - lane : lane) / kRun + (kInHalves<kRun> ? lane & 4 : 0);
 }
 template <int kHalf>
 constexpr int interleaved(int lane) {
@@ -36,6 +35,13 @@ constexpr int interleaved(int lane) {
 template <int kParity>
 constexpr int alternate(int lane) {
   return 2 * lane + kParity;
+}
+
+// Adjacent entries of a table, each in kRun lanes.
+template <int kRun, bool kBackwards>
+FHEACCEL_INLINE Vec spread(const Word* entries) {
+  const Vec loaded = kInHalves<kRun> ? load_in_both_halves(entries) : load(entries);
+  return shuffle<repeated<kRun, kBackwards>>(loaded, loaded);
 }
 
 // Swaps x's odd runs of kRun lanes with y's even runs, which pairs the words kRun apart.
@@ -60,17 +66,34 @@ struct Butterflies {
 
   Multiplier twiddle(size_t entry) const { return {twiddles[entry], companions[entry]}; }
 
-  template <int (*kSpread)(int)>
+  template <int kRun, bool kBackwards>
   __attribute__((always_inline)) Multiplier twiddles_from(size_t entry) const {
-    const Vec w = load(twiddles + entry), companion = load(companions + entry);
-    return {shuffle<kSpread>(w, w), shuffle<kSpread>(companion, companion)};
+    const Vec companion = spread<kRun, kBackwards>(companions + entry);
+    Vec odd = companion;
+    if constexpr (kRun == 1) odd = kBackwards ? odd_lanes(companion) : load(companions + entry + 1);
+    return {spread<kRun, kBackwards>(twiddles + entry), companion, odd};
   }
 
   // Within [0, 4q).
   __attribute__((always_inline)) void forward(Vec& x, Vec& y, const Multiplier& w) const {
-    const Vec left = reduce_once(x, twice_q), right = multiply(y, w, q);
+    join(x, y, reduce_once(x, twice_q), multiply(y, w, q));
+  }
+
+  __attribute__((always_inline)) void join(Vec& x, Vec& y, Vec left, Vec right) const {
     x = left + right;
     y = left + twice_q - right;
+  }
+
+  // The first of two stages, on vectors `step` apart. A load one word further on brings the odd
+  // lanes without a shuffle, and v[2] is left within [0, 2q) for the second.
+  __attribute__((always_inline)) void forward_from(const Word* in, size_t step, Vec* v,
+                                                   const Multiplier& w) const {
+    const auto right = [&](const Word* y) { return multiply(load(y), load(y + 1), w, q); };
+    const Vec left = reduce_once(load(in), twice_q), product = right(in + 2 * step);
+    const Vec difference = left - product, wrapped = difference + twice_q;
+    v[0] = left + product;
+    v[2] = wrapped < difference ? wrapped : difference;
+    join(v[1], v[3], reduce_once(load(in + step), twice_q), right(in + 3 * step));
   }
 
   // Within [0, 2q); w is minus the inverse twiddle.
@@ -132,12 +155,15 @@ class ForwardNtt {
     Word* out = out_;
     for (size_t g = group; g < group + count; ++g, begin += words) {
       const Multiplier w = b.twiddle(g), w0 = b.twiddle(2 * g), w1 = b.twiddle(2 * g + 1);
-      for (size_t i = begin; i < begin + step; i += kLanes) {
-        Vec v[4];
-        for (int k = 0; k < 4; ++k) v[k] = load(in + i + k * step);
-        b.forward(v[0], v[2], w), b.forward(v[1], v[3], w);
-        b.forward(v[0], v[1], w0), b.forward(v[2], v[3], w1);
-        for (int k = 0; k < 4; ++k) store(out + i + k * step, v[k]);
+      // Two columns at once, to hide the multipliers' latency.
+      for (size_t i = begin; i < begin + step; i += kPairWords) {
+        Vec columns[2][4];
+        for (int c = 0; c < 2; ++c) b.forward_from(in + i + c * kLanes, step, columns[c], w);
+        for (int c = 0; c < 2; ++c) {
+          Vec* v = columns[c];
+          b.forward(v[0], v[1], w0), b.join(v[2], v[3], v[2], multiply(v[3], w1, b.q));
+          for (int k = 0; k < 4; ++k) store(out + i + c * kLanes + k * step, v[k]);
+        }
       }
     }
   }
@@ -147,7 +173,7 @@ class ForwardNtt {
 #pragma GCC unroll 4
     for (int p = 0; p < kPairs; ++p) {
       exchange<kRun>(x[p], y[p]);
-      b.forward(x[p], y[p], b.twiddles_from<repeated<kRun>>((group + p) * (kLanes / kRun)));
+      b.forward(x[p], y[p], b.twiddles_from<kRun, false>((group + p) * (kLanes / kRun)));
     }
     if constexpr (kRun > 1) lane_stages<kRun / 2>(b, x, y, group);
   }
@@ -159,7 +185,9 @@ class ForwardNtt {
     for (int p = 0; p < kPairs; ++p) {
       x[p] = load(out_ + begin + p * kPairWords);
       y[p] = load(out_ + begin + p * kPairWords + kLanes);
-      b.forward(x[p], y[p], b.twiddle(group + p));
+      b.join(x[p], y[p], reduce_once(x[p], b.twice_q),
+             multiply(y[p], load(out_ + begin + p * kPairWords + kLanes + 1), b.twiddle(group + p),
+                      b.q));
     }
     lane_stages<kLanes / 2>(b, x, y, group);
 #pragma GCC unroll 4
@@ -188,18 +216,17 @@ class InverseNtt {
   InverseNtt(const Prime& prime, const Word* in, Word* out)
       : butterflies_(prime), in_(in), out_(out) {}
 
-  void run(size_t words, const Multiplier& factor) const {
+  void run(size_t words, Word factor) const {
     if (needs_single_stage(words)) {
       for (size_t half : {0, 1}) block(half * words / 2, words / 2, 3 - half);
-      one_stage(words);
+      return last_stages<false>(words, factor);
+    }
+    if (words > kLeafWords) {
+      for (size_t i = 0; i < 4; ++i) block(i * words / 4, words / 4, 7 - i);
     } else {
-      block(0, words, 1);
+      leaf(0, words, 1);
     }
-    const Vec q = butterflies_.q;
-    Word* out = out_;
-    for (size_t i = 0; i < words; i += kLanes) {
-      store(out + i, reduce_once(multiply(load(out + i), factor, q), q));
-    }
+    last_stages<true>(words, factor);
   }
 
  private:
@@ -207,23 +234,40 @@ class InverseNtt {
     if (words > kLeafWords) {
       for (size_t i = 0; i < 4; ++i) block(begin + i * words / 4, words / 4, 4 * mirror + 3 - i);
     } else {
-      size_t count = words / kPairWords;
-      for (size_t i = 0; i < count; i += kPairs) {
-        first_stages(begin + i * kPairWords, (mirror + 1) * count - 1 - i);
-      }
-      while ((count /= 4) > 1) two_stages(begin, words / count, (mirror + 1) * count - 1, count);
+      leaf(begin, words, mirror);
     }
     two_stages(begin, words, mirror, 1);
   }
 
-  void one_stage(size_t words) const {
+  // All of a block's stages but its last two.
+  void leaf(size_t begin, size_t words, size_t mirror) const {
+    size_t count = words / kPairWords;
+    for (size_t i = 0; i < count; i += kPairs) {
+      first_stages(begin + i * kPairWords, (mirror + 1) * count - 1 - i);
+    }
+    while ((count /= 4) > 1) two_stages(begin, words / count, (mirror + 1) * count - 1, count);
+  }
+
+  // One or two. The factor joins the last twiddle, so it costs only half of the words a product.
+  template <bool kTwo>
+  void last_stages(size_t words, Word factor) const {
     const Butterflies b = butterflies_;
-    const Multiplier w = b.twiddle(1);
+    const Word q = b.q[0];
+    const Multiplier plain = multiplier_for(factor, q), w0 = b.twiddle(3), w1 = b.twiddle(2);
+    const Multiplier twisted = multiplier_for(multiply_mod(b.twiddles[1], factor, q), q);
+    constexpr int kHalf = kTwo ? 2 : 1;
+    const size_t step = words / (2 * kHalf);
     Word* out = out_;
-    for (size_t i = 0, half = words / 2; i < half; i += kLanes) {
-      Vec x = load(out + i), y = load(out + i + half);
-      b.inverse(x, y, w);
-      store(out + i, x), store(out + i + half, y);
+    for (size_t i = 0; i < step; i += kLanes) {
+      Vec v[2 * kHalf];
+      for (int k = 0; k < 2 * kHalf; ++k) v[k] = load(out + i + k * step);
+      if constexpr (kTwo) b.inverse(v[0], v[1], w0), b.inverse(v[2], v[3], w1);
+      for (int k = 0; k < kHalf; ++k) {
+        const Vec x = v[k], y = v[k + kHalf];
+        store(out + i + k * step, reduce_once(multiply(x + y, plain, b.q), b.q));
+        store(out + i + (k + kHalf) * step,
+              reduce_once(multiply(y + b.twice_q - x, twisted, b.q), b.q));
+      }
     }
   }
 
@@ -233,12 +277,18 @@ class InverseNtt {
     Word* out = out_;
     for (size_t g = mirror; g > mirror - count; --g, begin += words) {
       const Multiplier w = b.twiddle(g), w0 = b.twiddle(2 * g + 1), w1 = b.twiddle(2 * g);
-      for (size_t i = begin; i < begin + step; i += kLanes) {
-        Vec v[4];
-        for (int k = 0; k < 4; ++k) v[k] = load(out + i + k * step);
-        b.inverse(v[0], v[1], w0), b.inverse(v[2], v[3], w1);
-        b.inverse(v[0], v[2], w), b.inverse(v[1], v[3], w);
-        for (int k = 0; k < 4; ++k) store(out + i + k * step, v[k]);
+      for (size_t i = begin; i < begin + step; i += kPairWords) {
+        Vec columns[2][4];
+        for (int c = 0; c < 2; ++c) {
+          Vec* v = columns[c];
+          for (int k = 0; k < 4; ++k) v[k] = load(out + i + c * kLanes + k * step);
+          b.inverse(v[0], v[1], w0), b.inverse(v[2], v[3], w1);
+        }
+        for (int c = 0; c < 2; ++c) {
+          Vec* v = columns[c];
+          b.inverse(v[0], v[2], w), b.inverse(v[1], v[3], w);
+          for (int k = 0; k < 4; ++k) store(out + i + c * kLanes + k * step, v[k]);
+        }
       }
     }
   }
@@ -247,8 +297,7 @@ class InverseNtt {
   FHEACCEL_INLINE void lane_stages(const Butterflies& b, Vec* x, Vec* y, size_t mirror) {
 #pragma GCC unroll 4
     for (int p = 0; p < kPairs; ++p) {
-      b.inverse(x[p], y[p],
-                b.twiddles_from<repeated_backwards<kRun>>((mirror - p) * (kLanes / kRun)));
+      b.inverse(x[p], y[p], b.twiddles_from<kRun, true>((mirror - p) * (kLanes / kRun)));
       exchange<kRun>(x[p], y[p]);
     }
     if constexpr (2 * kRun < kLanes) lane_stages<2 * kRun>(b, x, y, mirror);
@@ -285,8 +334,30 @@ void ntt(const Prime& prime, int log_size, const Word* in, Word* out, const Word
 void inverse_ntt(const Prime& prime, int log_size, const Word* in, Word* out, Word factor) {
   const Word inverse_size = prime.q - ((prime.q - 1) >> log_size);
   InverseNtt(prime, in, out)
-      .run(size_t{1} << log_size,
-           multiplier_for(multiply_mod(factor, inverse_size, prime.q), prime.q));
+      .run(size_t{1} << log_size, multiply_mod(factor, inverse_size, prime.q));
+}
+
+template <int kUnrolled>
+void unrolled_butterflies(const Prime& prime, size_t words) {
+  const Butterflies b(prime);
+  const Multiplier w = b.twiddle(1);
+  Vec x = load(prime.twiddles), y = load(prime.companions);
+  for (size_t left = words / kLanes / kUnrolled; left > 0; --left) {
+#pragma GCC unroll 32
+    for (int i = 0; i < kUnrolled; ++i) {
+      forget(x, y);
+      Vec sum = x, difference = y;
+      b.forward(sum, difference, w);
+      need(sum, difference);
+    }
+  }
+}
+
+void bare_butterflies(const Prime& prime, size_t count, int variant) {
+  constexpr decltype(&unrolled_butterflies<1>) kVariants[kButterflyVariants] = {
+      unrolled_butterflies<1>, unrolled_butterflies<2>,  unrolled_butterflies<4>,
+      unrolled_butterflies<8>, unrolled_butterflies<16>, unrolled_butterflies<32>};
+  kVariants[variant](prime, count);
 }
 
 }  // namespace
