@@ -16,6 +16,8 @@ namespace cpu {
 namespace {
 
 constexpr size_t kTileWords = 4096;
+// Sums this long share so many operands that only shorter tiles of them stay in L2.
+constexpr size_t kLongSumTerms = 12, kShortTileWords = 1024;
 // A constant is a limb whose one word repeats throughout.
 constexpr int kConstantShift = kMaxLogSize;
 
@@ -182,7 +184,8 @@ class CpuBackend final : public Backend {
     starts.push_back(sums.size());
 
     // A task takes one tile through all the sums of one prime.
-    const size_t tile = std::min(n_, kTileWords), tiles = n_ / tile;
+    const bool are_long = terms.size() >= kLongSumTerms * sums.size();
+    const size_t tile = std::min(n_, are_long ? kShortTileWords : kTileWords), tiles = n_ / tile;
     threads_.for_each((starts.size() - 1) * tiles, [&](size_t i) {
       const size_t begin = i % tiles * tile;
       for (size_t s = starts[i / tiles]; s < starts[i / tiles + 1]; ++s) {

@@ -78,21 +78,46 @@ FHEACCEL_INLINE void prefetch_chunk(const Word* from) {
   for (size_t i = 0; i < kChunkWords; i += kLineWords) __builtin_prefetch(from + i);
 }
 
+// A vector, and its odd lanes in the even ones.
+struct Operand {
+  Vec whole, odd;
+};
+
+FHEACCEL_INLINE Operand in_lanes(Vec v) { return {v, odd_lanes(v)}; }
+FHEACCEL_INLINE Operand in_runs(Vec v) { return {v, v}; }
+
 template <bool kPermuted>
-FHEACCEL_INLINE Vec load_x(const ProductTerm& term, size_t i) {
-  if constexpr (!kPermuted) return load(term.x + i);
+FHEACCEL_INLINE Operand load_x(const ProductTerm& term, size_t i) {
+  if constexpr (!kPermuted) return in_lanes(load(term.x + i));
   const Word source = term.permutation.sources[i / kLanes];
-  return permute(load(term.x + (source & -kLanes)),
-                 load(term.permutation.shuffles + source % kLanes * kLanes));
+  return in_lanes(permute(load(term.x + (source & -kLanes)),
+                          load(term.permutation.shuffles + source % kLanes * kLanes)));
 }
 
 template <bool kPermuted, class LoadY>
 FHEACCEL_INLINE void add_chunk(Accumulator* sums, const ProductTerm& term, size_t i, LoadY load_y) {
 #pragma GCC unroll 4
-  for (int v = 0; v < kChunk; ++v, i += kLanes) {
-    const Vec x = load_x<kPermuted>(term, i), y = load_y(i);
-    sums[v].add(x, odd_lanes(x), y, odd_lanes(y));
+  for (int v = 0; v < kChunk; ++v) {
+    const Operand x = load_x<kPermuted>(term, i + v * kLanes), y = load_y(v * kLanes);
+    sums[v].add(x.whole, x.odd, y.whole, y.odd);
   }
+}
+
+template <int kShift>
+constexpr int run_source(int lane) {
+  return (lane >> kShift) + (kHasHalves ? lane & 4 : 0);
+}
+
+// For a y whose words each stand for 2^kShift lanes.
+template <bool kPermuted, int kShift>
+FHEACCEL_INLINE void add_runs(Accumulator* sums, const ProductTerm& term, size_t i) {
+  const Word* y = term.y + (i >> kShift);
+  __builtin_prefetch(y + kPrefetchWords / 2);
+  add_chunk<kPermuted>(sums, term, i, [&](size_t j) {
+    if constexpr (kLanes >> kShift <= 1) return in_runs(broadcast(y[j >> kShift]));
+    const Vec words = load_in_both_halves(y + (j >> kShift));
+    return in_runs(shuffle<run_source<kShift>>(words, words));
+  });
 }
 
 template <bool kPermuted>
@@ -104,15 +129,20 @@ FHEACCEL_INLINE void add_term(Accumulator* sums, const ProductTerm& term, size_t
   prefetch_chunk(term.x +
                  (kPermuted ? term.permutation.sources[ahead / kLanes] & -kChunkWords : ahead));
   if (shift == 0) {
-    prefetch_chunk(y + i + kPrefetchWords);
-    add_chunk<kPermuted>(sums, term, i, [&](size_t j) { return load(y + j); });
-  } else if (kLanes >> shift <= 1) {
-    add_chunk<kPermuted>(sums, term, i, [&](size_t j) { return broadcast(y[j >> shift]); });
+    prefetch_chunk(y + ahead);
+    add_chunk<kPermuted>(sums, term, i, [&](size_t j) { return in_lanes(load(y + i + j)); });
+  } else if (kChunkWords >> shift <= 1) {
+    const Operand word = in_runs(broadcast(y[i >> shift]));
+    add_chunk<kPermuted>(sums, term, i, [&](size_t) { return word; });
+  } else if (shift == 1) {
+    add_runs<kPermuted, 1>(sums, term, i);
+  } else if (shift == 2) {
+    add_runs<kPermuted, 2>(sums, term, i);
+  } else if (shift == 3) {
+    add_runs<kPermuted, 3>(sums, term, i);
   } else {
-    prefetch_chunk(y + (i >> shift) + kPrefetchWords);
-    const Vec runs = lane_numbers() >> shift;
     add_chunk<kPermuted>(sums, term, i,
-                         [&](size_t j) { return permute(load(y + (j >> shift)), runs); });
+                         [&](size_t j) { return in_runs(broadcast(y[(i + j) >> shift])); });
   }
 }
 

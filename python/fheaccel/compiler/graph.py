@@ -150,6 +150,7 @@ class Graph:
     inputs: list[Port] = field(default_factory=list)
     outputs: list[Port] = field(default_factory=list)
     tokens: TokenInput | None = None  # For a model of sequences: what comes before its ports.
+    scale_bits: int = 40  # The least that leaves the noise well below its approximations' errors.
 
     def add(self, node: Node) -> int:
         self.nodes.append(node)

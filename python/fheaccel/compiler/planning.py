@@ -117,6 +117,7 @@ def _candidates(graph: Graph) -> list[Params]:
         try:
             bootstrapped = Params.ckks(
                 min(depth, _BOOTSTRAP_DEPTH),
+                scale_bits=graph.scale_bits,
                 max_value=max_value,
                 log_n=max(MAX_LOG_PQ),
                 bootstrap=True,

@@ -25,6 +25,7 @@ INPUT_MARGIN = 2.0
 _TOLERANCE = 1e-4  # Of a smooth activation: absolute, or relative if its values stay below 1.
 _RELU_ERROR = 1e-4  # In slots, as is the next.
 _NOISE = 1e-6
+_RELU_SCALE_BITS = 35  # Its noise is a hundredth of that error, on a twelfth fewer limbs.
 _MAX_DRIFT = 16.0  # How far above 1 slots may grow where that saves a level.
 
 
@@ -41,6 +42,8 @@ class _Packed:
 
 def write_graph(network: Network, layouts: Sequence[Layout], peaks: Sequence[Peaks]) -> ir.Graph:
     graph = ir.Graph()
+    if any(getattr(layer.operation, "function", None) is relu for layer in network.layers):
+        graph.scale_bits = _RELU_SCALE_BITS
     depths: list[int] = []
     activated = {
         layer.inputs[0] for layer in network.layers if isinstance(layer.operation, Activation)
