@@ -19,12 +19,14 @@ from bench import lattigo
 from bench.chips import chip_ratios
 from bench.measurement import Measurement, hardware
 from bench.sections import (
+    BATCH,
     BOOTSTRAP,
     BUTTERFLIES,
     HOT_NTT,
     MULTIPLY,
     RESNET20,
     SECTIONS,
+    WHOLE_COMMAND,
     Threads,
     run_section,
 )
@@ -63,6 +65,13 @@ def ratios(rows: Sequence[Measurement]) -> dict[str, float]:
         "ResNet-20, in Lattigo bootstraps": ((RESNET20, "fheaccel", 1), (BOOTSTRAP, "Lattigo", 1))
     }
     pairs["NTT, against its butterflies"] = (HOT_NTT, "fheaccel", 1), (BUTTERFLIES, "fheaccel", 1)
+    for threads in 1, 2:
+        alone = RESNET20, "fheaccel", threads
+        for label, name in ("the whole command", WHOLE_COMMAND), ("an image of 8", BATCH):
+            pairs[f"{label} on {threads}, against one evaluation"] = (
+                (name, "fheaccel", threads),
+                alone,
+            )
     for label, name in (("multiply", MULTIPLY), ("bootstrap", BOOTSTRAP)):
         ours = name, "fheaccel", 1
         pairs[f"{label}, times Lattigo's speed"] = (name, "Lattigo", 1), ours

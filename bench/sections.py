@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
@@ -22,6 +23,8 @@ Threads = Sequence[int | None]
 MULTIPLY = "multiply, relinearise, rescale"
 BOOTSTRAP = "bootstrap, 32768 complex slots"
 RESNET20 = "ResNet-20, one image"
+WHOLE_COMMAND = "the same with its compilation and keys"
+BATCH = "ResNet-20, each of 8 images"
 HOT_NTT = "NTT of one limb, again and again"
 BUTTERFLIES = "its butterflies alone, in registers"
 _DEPTH = 24
@@ -122,17 +125,42 @@ def bootstrap(device: str, threads: Threads) -> Iterator[Measurement]:
 
 
 def resnet20(device: str, threads: Threads) -> Iterator[Measurement]:
-    command = [sys.executable, "-m", "fheaccel", "run", "resnet20", "--json", "--device", device]
-    command += ["--threads", str(threads[0])] if threads[0] else []
-    report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    figures = {
-        key: report[key] for key in ("seconds", "levels", "log_pq", "max_error", "peak_bytes")
-    }
-    yield Measurement(RESNET20, "fheaccel", threads[0], secret="dense", **figures)
+    yield from _run_command(RESNET20, device, threads[0])
+
+
+def command(device: str, threads: Threads) -> Iterator[Measurement]:
+    """With all the threads, as people run it."""
+    yield from _run_command(RESNET20, device, threads[-1])
+
+
+def finest(device: str, threads: Threads) -> Iterator[Measurement]:
+    yield from _run_command(f"{RESNET20}, finest ReLUs", device, threads[0], "--max-error", "0")
+
+
+def batch(device: str, threads: Threads) -> Iterator[Measurement]:
+    from fheaccel.models.images import SAMPLE_PHOTO
+
+    yield from _run_command(BATCH, device, threads[-1], *[str(SAMPLE_PHOTO)] * 8)
+
+
+def _run_command(
+    name: str, device: str, threads: int | None, *arguments: str
+) -> Iterator[Measurement]:
+    words = [sys.executable, "-m", "fheaccel", "run", "resnet20", "--json", "--device", device]
+    words += [*arguments, *(["--threads", str(threads)] if threads else [])]
+    start = time.perf_counter()
+    report = json.loads(subprocess.run(words, stdout=subprocess.PIPE, check=True).stdout)
+    whole = time.perf_counter() - start
+    figures = {key: report[key] for key in ("levels", "log_pq", "max_error", "peak_bytes")}
+    each = report["seconds"] / len(report["images"])
+    yield Measurement(name, "fheaccel", threads, each, secret="dense", **figures)
+    if name == RESNET20:
+        yield Measurement(WHOLE_COMMAND, "fheaccel", threads, whole)
 
 
 SECTIONS = {
-    section.__name__: section for section in (kernels, chips, operations, bootstrap, resnet20)
+    section.__name__: section
+    for section in (kernels, chips, operations, bootstrap, resnet20, command, finest, batch)
 }
 
 

@@ -1,4 +1,4 @@
-"""Samples that share slots and bootstraps, and keys that give up memory."""
+"""Doing less: shared slots and bootstraps, coarser ReLUs, and keys that give up memory."""
 
 import numpy as np
 import pytest
@@ -8,6 +8,7 @@ from torch import nn
 import fheaccel as fa
 from fheaccel.api import server as servers
 from fheaccel.compiler import operations
+from fheaccel.compiler.placement import total_depth
 from fheaccel.core.ranks.seating import Seat
 from fheaccel.schemes.ckks.residency import Residence
 
@@ -94,6 +95,23 @@ def test_independent_bootstraps_pair_up_unless_their_bounds_differ(device):
     results, _ = serve(program, device, X[0])
     for result, expected in zip(results, (X[0], X[0] + 0.5, X[0] * 30), strict=True):
         assert np.abs(result - expected).max() < 2**-17 * np.abs(expected).max()
+
+
+def test_relus_are_only_as_fine_as_the_error_asks(network, device):
+    model, images = network
+    expected = model(images).detach().numpy()
+    levels = []
+    for allowed in None, 0.001, 0.01:
+        program = fa.compile(model, images[:32], params=DEEP, max_error=allowed)
+        levels.append(total_depth(program._graph))
+        assert np.abs(program.simulate(images[:32]) - expected[:32]).max() < 1.01 * (
+            allowed or 1e-3
+        )
+    assert levels[0] > levels[1] > levels[2]
+    assert np.abs(serve(program, device, images[:1])[0] - expected[:1]).max() < 0.01
+    for allowed, message in (1e-9, "even the finest"), (0, "above 0"), ("1", "above 0"):
+        with pytest.raises(fa.FheError, match=message):
+            fa.compile(model, images, params=DEEP, max_error=allowed)
 
 
 def test_keys_give_up_memory_and_the_same_bits(network, device, monkeypatch, tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -151,6 +152,7 @@ def compile(
     batch: int = 1,
     ranks: int = 1,
     params: Params | None = None,
+    max_error: float | None = None,
 ) -> Program:
     """Compiles a `torch.nn.Module`, or a function of ciphertexts, to run encrypted.
 
@@ -158,10 +160,14 @@ def compile(
     Hugging Face encoder its tokenizer's padded batch; it fixes shapes and ranges.
     `batch` is the number of samples to plan for. They run side by side on several `ranks`, and
     beyond that share ciphertexts. Without `params`, the fastest with 128-bit security are chosen.
+    With `max_error`, a convolutional network's ReLUs are only as fine as keeps its outputs that
+    close to PyTorch's on the calibration data.
     """
     if as_integer(batch, "batch") < 1:
         raise InputError(f"batch is {batch}; use a whole number from 1")
     ranks = as_ranks(ranks)
+    if max_error is not None and not (isinstance(max_error, numbers.Real) and max_error > 0):
+        raise InputError(f"max_error is {max_error!r}; use a number above 0, or None")
     if params is not None:
         require_type(params, Params, "params")
     max_slots = params.slots if params else 1 << (max(MAX_LOG_PQ) - 1)
@@ -169,7 +175,7 @@ def compile(
     if torch is not None and isinstance(model, torch.nn.Module):
         from fheaccel.nn import lower  # Only here, since it needs PyTorch.
 
-        graph = lower(model, calibration, max_slots)
+        graph = lower(model, calibration, max_slots, max_error)
     elif callable(model):
         graph = tracing.trace(model, calibration, max_slots)
     else:

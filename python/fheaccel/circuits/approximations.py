@@ -15,6 +15,7 @@ from fheaccel.core.arrays import Reals
 from fheaccel.core.errors import ParameterError
 
 MAX_LEVELS = 13
+FINEST_RELU = (15, 15, 31)
 
 _TYPICAL_ACTIVATION = 0.03  # Of its calibrated range, in the CIFAR-10 ResNets.
 _CORNER = 40  # Over the total degree: how far from zero the rounded corner and its ringing reach.
@@ -23,7 +24,7 @@ _ROUNDING = 1e-14  # Relative to a function's size: what the transform leaves of
 
 
 @cache
-def relu_stages(degrees: tuple[int, ...] = (15, 15, 31)) -> tuple[Reals, ...]:
+def relu_stages(degrees: tuple[int, ...] = FINEST_RELU) -> tuple[Reals, ...]:
     """Chebyshev series p1 .. pn with ReLU(x) close to x * pn(.. p1(x)) on [-1, 1].
 
     All but the last are a composite minimax sign. The last is fitted by least squares to what a

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -19,8 +20,9 @@ from fheaccel.cli.job import Job, Outcome
 from fheaccel.core.arrays import Array
 from fheaccel.core.dataflows import AUTO
 from fheaccel.core.devices import DEFAULT_KERNELS
-from fheaccel.core.errors import FheError
+from fheaccel.core.errors import CompileError, FheError
 
+DEFAULT_ERROR = 0.05
 _TOP_CLASSES = 3
 
 
@@ -45,6 +47,14 @@ def resnet20(
         Path | None,
         typer.Option(metavar="DIR", help="More images to calibrate on, beside the generated ones."),
     ] = None,
+    max_error: Annotated[
+        float | None,
+        typer.Option(
+            help="How far the logits may be from PyTorch's on the calibration images. 0 asks for "
+            "the finest ReLUs.",
+            show_default=f"{DEFAULT_ERROR}, or the least there is",
+        ),
+    ] = None,
     device: common.DeviceOption = "auto",
     threads: common.ThreadsOption = None,
     keyswitch: common.KeyswitchOption = AUTO,
@@ -57,7 +67,7 @@ def resnet20(
     Under torchrun, the ranks share the work.
     """
     job = Job(distributed.init(timeout), device, threads, keyswitch, kernels)
-    task = job.on_rank_0(lambda: _prepare(images, weights, calibration, job.group.size))
+    task = job.on_rank_0(lambda: _prepare(images, weights, calibration, max_error, job.group.size))
     if task is None:
         job.assist()
     else:
@@ -65,7 +75,11 @@ def resnet20(
 
 
 def _prepare(
-    images: list[Path] | None, weights: Path | None, calibration: Path | None, ranks: int
+    images: list[Path] | None,
+    weights: Path | None,
+    calibration: Path | None,
+    max_error: float | None,
+    ranks: int,
 ) -> _Task:
     if not (find_spec("torch") and find_spec("PIL")):
         raise FheError('this needs PyTorch and Pillow; run pip install ".[models]" in the checkout')
@@ -87,7 +101,13 @@ def _prepare(
 
     messages.print("Compiling ResNet-20")
     samples = resnet.normalise(np.concatenate([pictures.calibration_images(), *own]))
-    program = compile(model, samples, batch=len(paths), ranks=ranks)
+    make = partial(compile, model, samples, batch=len(paths), ranks=ranks)
+    try:
+        program = make(max_error=DEFAULT_ERROR if max_error is None else max_error or None)
+    except CompileError:
+        if max_error is not None:
+            raise
+        program = make()
     messages.print(str(program))
     # An input outside the calibrated ranges is found now, not after minutes of evaluation.
     program.simulate(inputs)

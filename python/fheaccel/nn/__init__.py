@@ -16,12 +16,18 @@ from fheaccel.nn.calibration import calibrate, read_batches
 from fheaccel.nn.fusion import fuse
 from fheaccel.nn.layout import choose_layouts
 from fheaccel.nn.lowering import write_graph
+from fheaccel.nn.precision import choose_degrees
 from fheaccel.nn.tracing import trace
 
 __all__ = ["lower"]
 
 
-def lower(model: torch.nn.Module, calibration: object, max_slots: int = 32768) -> Graph:
+def lower(
+    model: torch.nn.Module,
+    calibration: object,
+    max_slots: int = 32768,
+    max_error: float | None = None,
+) -> Graph:
     """The graph that evaluates `model`, as in evaluation mode, on one encrypted sample.
 
     `calibration` is a batch of typical inputs, as a tensor or an array, or a tuple of batches for
@@ -43,4 +49,6 @@ def lower(model: torch.nn.Module, calibration: object, max_slots: int = 32768) -
     if not all(example.is_floating_point() for example in examples):
         program = export.export(model, [example.float() for example in examples])
     network = fuse(trace(program, [batch.shape[1:] for batch in batches]))
-    return write_graph(network, choose_layouts(network, max_slots), calibrate(network, batches))
+    peaks = calibrate(network, batches)
+    degrees = choose_degrees(network, batches, peaks, max_error) if max_error else {}
+    return write_graph(network, choose_layouts(network, max_slots), peaks, degrees)

@@ -12,6 +12,8 @@ from fheaccel.core.arrays import Array, Reals
 from fheaccel.core.errors import CompileError, InputError
 from fheaccel.nn.network import Activation, Affine, Layer, Network, Product
 
+MARGIN = 1.5  # Over the largest magnitude seen in calibration.
+
 _CHUNK_ELEMENTS = 1 << 16  # Of the largest tensor, so that a convolution's patches stay in cache.
 
 
@@ -69,7 +71,7 @@ def calibrate(network: Network, batches: Sequence[Array]) -> list[Peaks]:
         for index, (layer, peak) in enumerate(zip(layers, peaks, strict=True)):
             if layer.inputs:
                 with np.errstate(over="ignore", invalid="ignore"):
-                    live[index] = _evaluate(layer, [live[source] for source in layer.inputs], peak)
+                    live[index] = evaluate(layer, [live[source] for source in layer.inputs], peak)
             else:
                 samples = batches[index][start : start + chunk]
                 live[index] = samples.reshape(len(samples), -1).astype(np.float64)
@@ -86,7 +88,7 @@ def calibrate(network: Network, batches: Sequence[Array]) -> list[Peaks]:
     return peaks
 
 
-def _evaluate(layer: Layer, inputs: list[Reals], peaks: Peaks) -> Reals:
+def evaluate(layer: Layer, inputs: list[Reals], peaks: Peaks | None = None) -> Reals:
     operation = layer.operation
     if isinstance(operation, Product):
         return inputs[0] * inputs[1]
@@ -94,5 +96,6 @@ def _evaluate(layer: Layer, inputs: list[Reals], peaks: Peaks) -> Reals:
         return operation.function(inputs[0])
     assert isinstance(operation, Affine)
     terms = [linear.apply(x) for linear, x in zip(operation.maps, inputs, strict=True)]
-    peaks.terms = np.maximum(peaks.terms, [np.abs(term).max() for term in terms])
+    if peaks:
+        peaks.terms = np.maximum(peaks.terms, [np.abs(term).max() for term in terms])
     return sum(terms, operation.constant)

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.polynomial.chebyshev import chebval
 
-from fheaccel.circuits.approximations import fit, relu_stages
+from fheaccel.circuits.approximations import FINEST_RELU, fit, relu_stages
 from fheaccel.compiler import graph as ir
 from fheaccel.compiler.matrix import Factor, FactoredMatrix
 from fheaccel.core.arrays import Array, Plain, Reals
 from fheaccel.core.errors import CompileError, ParameterError
-from fheaccel.nn.calibration import Peaks
+from fheaccel.nn.calibration import MARGIN, Peaks
 from fheaccel.nn.layout import Layout
 from fheaccel.nn.linear_map import LinearMap
 from fheaccel.nn.network import Activation, Affine, Layer, Network, Product, Shape, relu
 
-MARGIN = 1.5  # Over the largest magnitude seen in calibration.
 INPUT_MARGIN = 2.0
 
 _TOLERANCE = 1e-4  # Of a smooth activation: absolute, or relative if its values stay below 1.
@@ -40,7 +39,13 @@ class _Packed:
     error: float = _NOISE
 
 
-def write_graph(network: Network, layouts: Sequence[Layout], peaks: Sequence[Peaks]) -> ir.Graph:
+def write_graph(
+    network: Network,
+    layouts: Sequence[Layout],
+    peaks: Sequence[Peaks],
+    degrees: Mapping[int, tuple[int, ...]],
+) -> ir.Graph:
+    """`degrees` has those of the layers whose ReLU need not be the finest."""
     graph = ir.Graph()
     if any(getattr(layer.operation, "function", None) is relu for layer in network.layers):
         graph.scale_bits = _RELU_SCALE_BITS
@@ -59,7 +64,9 @@ def write_graph(network: Network, layouts: Sequence[Layout], peaks: Sequence[Pea
             case Product():
                 tensors.append(writer.product(*inputs))
             case Activation() as activation:
-                tensors.append(writer.activation(activation, *inputs))
+                tensors.append(
+                    writer.activation(activation, inputs[0], degrees.get(index, FINEST_RELU))
+                )
             case _:
                 tensors.append(writer.source())
                 graph.inputs.append(_port(tensors[-1], layer.shape))
@@ -117,11 +124,11 @@ class _LayerWriter:
         nodes = tuple(self._add(ir.Multiply(), pair, bound, at) for at, pair in enumerate(pairs))
         return _Packed(nodes, self.layout, unit, bound, error)
 
-    def activation(self, activation: Activation, x: _Packed) -> _Packed:
+    def activation(self, activation: Activation, x: _Packed, degrees: tuple[int, ...]) -> _Packed:
         x = self._normalised(x, 1.0)
         if activation.function is relu:
-            polynomial = ir.Polynomial(relu_stages(), times_input=True)
-            unit, error = x.unit, _RELU_ERROR
+            polynomial = ir.Polynomial(relu_stages(degrees), times_input=True)
+            unit, error = x.unit, _RELU_ERROR * math.prod(FINEST_RELU) / math.prod(degrees)
         else:
             values = activation.function(np.linspace(-x.unit, x.unit, 1001))
             unit = float(np.abs(values).max()) * (1 + 2 * _TOLERANCE)  # The series overshoots.
