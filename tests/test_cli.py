@@ -65,7 +65,7 @@ def test_run_reports_each_image_beside_pytorch(tmp_path, monkeypatch):
     Image.new("RGB", (5, 900), "red").save(paths[0])
     Image.new("L", (40, 40), 200).save(paths[1])
 
-    arguments = ["run", "resnet20", *paths, "--calibration", str(tmp_path)]
+    arguments = ["run", "resnet20", *paths, "--calibration", str(tmp_path), "--max-error", "0"]
     report = json.loads(
         CliRunner().invoke(app, [*arguments, "--kernels", "cinnamon", "--json"]).stdout
     )

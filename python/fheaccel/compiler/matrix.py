@@ -123,9 +123,7 @@ class FactoredMatrix:
 
     def _entries(self) -> tuple[Array, Array, Array]:
         """Each entry's offset, its position along that diagonal, and its value."""
-        product = self._product()
-        product.sum_duplicates()
-        entries = product.tocoo()
+        entries = self._product().tocoo()  # A sparse product leaves no duplicates.
         half = self._cycle // 2
         offsets = ((entries.col - entries.row + half) & (self._cycle - 1)) - half
         if self.rows >= self.columns:
