@@ -14,6 +14,7 @@ namespace fheaccel::cpu {
 namespace {
 
 constexpr int kLanes = FHEACCEL_LANES;
+constexpr size_t kLineWords = 16;
 typedef Word Vec __attribute__((vector_size(4 * kLanes), may_alias));
 typedef Word UnalignedVec __attribute__((vector_size(4 * kLanes), may_alias, aligned(4)));
 typedef uint64_t WideVec __attribute__((vector_size(4 * kLanes)));
@@ -141,6 +142,17 @@ FHEACCEL_INLINE Vec multiply(Vec x, const Multiplier& w, Vec q) {
   return multiply(x, odd_lanes(x), w, q);
 }
 
+// A prime's constants in every lane, to be made outside the loops.
+struct Modulus {
+  Vec q, inverse, upper_bound;
+
+  Modulus() = default;
+  explicit Modulus(const Prime& prime)
+      : q(broadcast(prime.q)),
+        inverse(broadcast(prime.montgomery_inverse)),
+        upper_bound(Vec(WideVec{} + (uint64_t{2 * prime.q} << 32))) {}
+};
+
 // A 64-bit sum in each lane of products below 2^30 * q. It holds kCapacity of them, and half as
 // many more after each fold.
 struct Accumulator {
@@ -157,18 +169,16 @@ struct Accumulator {
   }
 
   // Takes the upper words from [0, 4q) to [0, 2q).
-  __attribute__((always_inline)) void fold(Word q) {
-    const Vec bound = Vec(WideVec{} + (uint64_t{2 * q} << 32));
-    even = WideVec(reduce_once(Vec(even), bound));
-    odd = WideVec(reduce_once(Vec(odd), bound));
+  __attribute__((always_inline)) void fold(const Modulus& m) {
+    even = WideVec(reduce_once(Vec(even), m.upper_bound));
+    odd = WideVec(reduce_once(Vec(odd), m.upper_bound));
   }
 
-  // Montgomery's reduction: the sum over 2^32, in [0, 3q).
-  __attribute__((always_inline)) Vec reduce(const Prime& prime) {
-    fold(prime.q);
-    const Vec q = broadcast(prime.q), inverse = broadcast(prime.montgomery_inverse);
-    return q + upper_words(even - multiply_even(Vec(multiply_even(Vec(even), inverse)), q),
-                           odd - multiply_even(Vec(multiply_even(Vec(odd), inverse)), q));
+  // Montgomery's reduction: the sum over 2^32, in [0, 3q). Half a capacity needs no fold first.
+  __attribute__((always_inline)) Vec reduce(const Modulus& m, int terms) {
+    if (terms > kCapacity / 2) fold(m);
+    return m.q + upper_words(even - multiply_even(Vec(multiply_even(Vec(even), m.inverse)), m.q),
+                             odd - multiply_even(Vec(multiply_even(Vec(odd), m.inverse)), m.q));
   }
 };
 

@@ -12,6 +12,12 @@ constexpr size_t kLeafWords = 2048;
 // The stages within a pair of vectors are one long chain, so this many pairs go side by side.
 constexpr int kPairs = 4;
 constexpr size_t kPairWords = 2 * kLanes;
+constexpr size_t kAheadWords = 1024, kAheadGroups = kAheadWords / kPairWords;
+
+template <size_t kWords>
+FHEACCEL_INLINE void prefetch(const Word* from) {
+  for (size_t i = 0; i < kWords; i += kLineWords) __builtin_prefetch(from + i, 0, 2);
+}
 
 template <int kRun>
 constexpr int lower_runs(int lane) {
@@ -65,6 +71,14 @@ struct Butterflies {
         twice_q(q + q) {}
 
   Multiplier twiddle(size_t entry) const { return {twiddles[entry], companions[entry]}; }
+
+  // The last stages' entries are most of the table, and are read once. So they are fetched a leaf
+  // ahead, like the limbs themselves.
+  template <int kRun>
+  __attribute__((always_inline)) void prefetch_twiddles(size_t group) const {
+    prefetch<kPairs * kLanes / kRun>(twiddles + group * (kLanes / kRun));
+    prefetch<kPairs * kLanes / kRun>(companions + group * (kLanes / kRun));
+  }
 
   template <int kRun, bool kBackwards>
   __attribute__((always_inline)) Multiplier twiddles_from(size_t entry) const {
@@ -170,6 +184,7 @@ class ForwardNtt {
 
   template <int kRun>
   FHEACCEL_INLINE void lane_stages(const Butterflies& b, Vec* x, Vec* y, size_t group) {
+    b.prefetch_twiddles<kRun>(group + kAheadGroups);
 #pragma GCC unroll 4
     for (int p = 0; p < kPairs; ++p) {
       exchange<kRun>(x[p], y[p]);
@@ -180,6 +195,7 @@ class ForwardNtt {
 
   __attribute__((always_inline)) void last_stages(size_t begin, size_t group) const {
     const Butterflies b = butterflies_;
+    if (addend_) prefetch<kPairs * kPairWords>(addend_ + begin + kAheadWords);
     Vec x[kPairs], y[kPairs];
 #pragma GCC unroll 4
     for (int p = 0; p < kPairs; ++p) {
@@ -295,6 +311,7 @@ class InverseNtt {
 
   template <int kRun>
   FHEACCEL_INLINE void lane_stages(const Butterflies& b, Vec* x, Vec* y, size_t mirror) {
+    b.prefetch_twiddles<kRun>(mirror - kAheadGroups);
 #pragma GCC unroll 4
     for (int p = 0; p < kPairs; ++p) {
       b.inverse(x[p], y[p], b.twiddles_from<kRun, true>((mirror - p) * (kLanes / kRun)));
@@ -305,6 +322,8 @@ class InverseNtt {
 
   __attribute__((always_inline)) void first_stages(size_t begin, size_t mirror) const {
     const Butterflies b = butterflies_;
+    prefetch<kPairs * kPairWords>(in_ + begin + kAheadWords);
+    prefetch<kPairs * kPairWords>(out_ + begin + kAheadWords);
     Vec x[kPairs], y[kPairs];
 #pragma GCC unroll 4
     for (int p = 0; p < kPairs; ++p) {

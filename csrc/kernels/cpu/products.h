@@ -6,8 +6,6 @@
 namespace fheaccel::cpu {
 namespace {
 
-constexpr size_t kLineWords = 16;
-
 void estimate_quotients(const ConvertJob& job, size_t begin, size_t words, Word* quotients) {
   const WideVec half = WideVec{} + (uint64_t{1} << (kQuotientBits - 1));
   for (size_t i = 0; i < words; i += kLanes) {
@@ -23,12 +21,11 @@ void estimate_quotients(const ConvertJob& job, size_t begin, size_t words, Word*
 }
 
 template <int kTargets>
-FHEACCEL_INLINE void add_column(Accumulator* sums, const ConvertTarget* targets, int column,
-                                Vec y) {
+FHEACCEL_INLINE void add_column(Accumulator* sums, const Word* const* rows, int column, Vec y) {
   const Vec odd_y = odd_lanes(y);
 #pragma GCC unroll 4
   for (int t = 0; t < kTargets; ++t) {
-    const Vec constant = broadcast(targets[t].row[column]);
+    const Vec constant = broadcast(rows[t][column]);
     sums[t].add(y, odd_y, constant, constant);
   }
 }
@@ -38,22 +35,28 @@ void convert_to(const ConvertJob& job, const ConvertTarget* targets, const Word*
                 size_t begin, size_t words) {
   const Word* const* sources = job.sources;
   const int count = job.source_count;
+  // Copies, which no store to a limb can be suspected of changing.
+  Modulus moduli[kTargets];
+  const Word* rows[kTargets];
+  Word* outs[kTargets];
+  for (int t = 0; t < kTargets; ++t) {
+    moduli[t] = Modulus(*targets[t].prime), rows[t] = targets[t].row, outs[t] = targets[t].out;
+  }
   for (size_t i = begin; i < begin + words; i += kLanes) {
     Accumulator sums[kTargets];
-    add_column<kTargets>(sums, targets, count, load(quotients + i - begin));
+    add_column<kTargets>(sums, rows, count, load(quotients + i - begin));
     for (int s = 0, stop = Accumulator::kCapacity - 1;; stop += Accumulator::kCapacity / 2) {
       for (const int last = stop < count ? stop : count; s < last; ++s) {
         __builtin_prefetch(sources[s] + i + 2 * kLineWords);
-        add_column<kTargets>(sums, targets, s, load(sources[s] + i));
+        add_column<kTargets>(sums, rows, s, load(sources[s] + i));
       }
       if (s == count) break;
 #pragma GCC unroll 4
-      for (int t = 0; t < kTargets; ++t) sums[t].fold(targets[t].prime->q);
+      for (int t = 0; t < kTargets; ++t) sums[t].fold(moduli[t]);
     }
 #pragma GCC unroll 4
     for (int t = 0; t < kTargets; ++t) {
-      __builtin_prefetch(targets[t].out + i + kPrefetchWords);
-      store(targets[t].out + i, sums[t].reduce(*targets[t].prime));
+      store(outs[t] + i, sums[t].reduce(moduli[t], count + 1));
     }
   }
 }
@@ -146,17 +149,17 @@ FHEACCEL_INLINE void add_term(Accumulator* sums, const ProductTerm& term, size_t
   }
 }
 
-void sum_products(const Prime& shared_prime, const ProductTerm* terms, int count, Word factor,
-                  Word* out, size_t begin, size_t end) {
-  const Prime prime = shared_prime;
-  const Vec q = broadcast(prime.q);
+void sum_products(const Prime& prime, const ProductTerm* terms, int count, Word factor, Word* out,
+                  size_t begin, size_t end) {
+  const Modulus modulus(prime);
+  const Vec q = modulus.q;
   const Multiplier scale = multiplier_for(to_montgomery(factor, prime.q), prime.q);
   for (size_t i = begin; i < end; i += kChunkWords) {
     Accumulator sums[kChunk];
     for (int t = 0; t < count; ++t) {
       if (Accumulator::is_full(t)) {
 #pragma GCC unroll 4
-        for (Accumulator& sum : sums) sum.fold(prime.q);
+        for (Accumulator& sum : sums) sum.fold(modulus);
       }
       if (terms[t].permutation.sources) {
         add_term<true>(sums, terms[t], i);
@@ -166,7 +169,8 @@ void sum_products(const Prime& shared_prime, const ProductTerm* terms, int count
     }
 #pragma GCC unroll 4
     for (int v = 0; v < kChunk; ++v) {
-      store(out + i + v * kLanes, reduce_once(multiply(sums[v].reduce(prime), scale, q), q));
+      store(out + i + v * kLanes,
+            reduce_once(multiply(sums[v].reduce(modulus, count), scale, q), q));
     }
   }
 }
