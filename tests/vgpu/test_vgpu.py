@@ -221,6 +221,9 @@ def test_counters_match_patterns_worked_out_on_paper(build, tmp_path):
     dense, sparse = counts["global_stride<int, 1>"], counts["global_stride<int, 8>"]
     assert (dense["launches"], dense["global_bytes"], dense["sectors"]) == (3, 1536, 48)
     assert (sparse["launches"], sparse["global_bytes"], sparse["sectors"]) == (1, 128, 32)
+    assert (dense["used_bytes"], sparse["used_bytes"]) == (1536, 128)
+    # Every lane reads one word and writes its neighbour: two requests, each with 4 bytes of use.
+    assert [counts["shared_stride<int, 1>"][key] for key in ("used_bytes", "sectors")] == [8, 2]
     assert counts["global_stride<int4, 1>"]["sectors"] == 16
     # Twelve warps of straight-line code: a parameter, an index, an address, a store, a return.
     assert dense["instructions"] in range(12 * 5, 12 * 12, 12)
@@ -228,6 +231,18 @@ def test_counters_match_patterns_worked_out_on_paper(build, tmp_path):
     conflicts = {"int, 1": 0, "int, 2": 1, "int, 32": 31, "int, 33": 0, "int4, 1": 0, "int4, 2": 4}
     for pattern, expected in conflicts.items():
         assert counts[f"shared_stride<{pattern}>"]["bank_conflicts"] == expected, pattern
+
+
+def test_the_cache_keeps_the_50_megabytes_last_used_while_the_profiler_is_on(build, tmp_path):
+    assert run("--profiled", "--counters", tmp_path / "counts.json", build("cache")).returncode == 0
+    counts = json.loads((tmp_path / "counts.json").read_text())
+    counts = {int(name.split("<")[1].split(">")[0]): count for name, count in counts.items()}
+    megabytes = {step: 32 * count["missed_sectors"] / 1e6 for step, count in counts.items()}
+    assert megabytes == {1: 16, 2: 32, 3: 0, 4: 16, 5: 0, 6: 14}
+    assert counts[2]["h100_estimate_us"] == pytest.approx(2 * 2 + 32e6 / 3.35e6, abs=0.002)
+    hit = counts[3]
+    issue_us = (hit["instructions"] + hit["products"]) / (4 * 125 * 1750)
+    assert hit["products"] and hit["h100_estimate_us"] == pytest.approx(2 + issue_us, abs=0.001)
 
 
 def test_arithmetic_matches_the_host(build):

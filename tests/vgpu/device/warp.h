@@ -89,19 +89,30 @@ struct Fragments {
 };
 
 template <class A, class B, bool kSaturate>
-void multiply_m16n8k32(void* const operands[32]) {
+__attribute__((optimize("O3"))) void multiply_m16n8k32(void* const operands[32]) {
   require_whole_warp(operands);
   auto lanes = reinterpret_cast<Fragments* const*>(operands);
+  // As plain rows of 16-bit numbers, whose products the host's compiler vectorises.
+  A a_bytes[16 * 32];
+  B b_bytes[8 * 32];
+  for (int i = 0; i < 32; ++i) {
+    const int place = i / 4 * 32 + i % 4 * 4;
+    for (int r = 0; r < 4; ++r) {
+      __builtin_memcpy(a_bytes + place + r % 2 * 256 + r / 2 * 16, &lanes[i]->a[r], 4);
+    }
+    for (int r = 0; r < 2; ++r) __builtin_memcpy(b_bytes + place + r * 16, &lanes[i]->b[r], 4);
+  }
+  s16 a[16 * 32], b[8 * 32];
+  for (int i = 0; i < 16 * 32; ++i) a[i] = a_bytes[i];
+  for (int i = 0; i < 8 * 32; ++i) b[i] = b_bytes[i];
   for (int row = 0; row < 16; ++row) {
     for (int column = 0; column < 8; ++column) {
+      const s16 *left = a + 32 * row, *right = b + 32 * column;
+      s32 product = 0;
+      for (int k = 0; k < 32; ++k) product += left[k] * right[k];
       u32& out = lanes[row % 8 * 4 + column / 2]->c[row / 8 * 2 + column % 2];
-      s64 sum = s32(out);
-      for (int k = 0; k < 32; ++k) {
-        const u32 a = lanes[row % 8 * 4 + k / 4 % 4]->a[row / 8 + k / 16 * 2];
-        const u32 b = lanes[column * 4 + k / 4 % 4]->b[k / 16];
-        sum += A(a >> k % 4 * 8) * B(b >> k % 4 * 8);
-      }
-      out = kSaturate ? maximum<s64>(INT32_MIN, minimum<s64>(sum, INT32_MAX)) : sum;
+      const s64 sum = s64(s32(out)) + product;
+      out = !kSaturate ? sum : sum > INT32_MAX ? INT32_MAX : sum < INT32_MIN ? INT32_MIN : sum;
     }
   }
 }

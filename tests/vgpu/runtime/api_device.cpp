@@ -74,7 +74,8 @@ int current_context(void** out) {
 Device::Device(int gpu)
     : gpu(gpu),
       memory(number_setting("VGPU_MEMORY")),
-      executor(memory, number_setting("VGPU_SEED"), setting("VGPU_LAUNCH_LOG")) {}
+      executor(memory, number_setting("VGPU_SEED"),
+               {setting("VGPU_LAUNCH_LOG"), !number_setting("VGPU_PROFILED")}) {}
 
 cudaError_t call(const std::function<void(Device&)>& body) {
   return call_without_context([&] {

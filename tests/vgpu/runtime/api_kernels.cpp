@@ -77,7 +77,8 @@ void submit_launch(Device& device, Kernel& kernel, dim3 grid, dim3 block, void**
   for (const Static* variable = code.statics; variable->name; ++variable) {
     launch.statics.push_back(address_of(device, kernel.module(), *variable));
   }
-  device.streams.submit(stream, [&device, launch = std::move(launch)] {
+  device.streams.submit(stream, [&device, &kernel, launch = std::move(launch)]() mutable {
+    launch.code = &kernel.code(device.executor.counting());  // A graph may run both ways.
     const Unlocked unlocked;
     device.executor.run(launch);
   });

@@ -31,7 +31,17 @@ cudaError_t query(Handle handle) {
   return ready ? status : cudaErrorNotReady;
 }
 
+cudaError_t set_counting(bool started) {
+  return call([&](Device& device) {
+    device.streams.finish_all();
+    device.executor.counters().set_started(started);
+  });
+}
+
 }  // namespace
+
+VGPU_API cudaError_t cudaProfilerStart() { return set_counting(true); }
+VGPU_API cudaError_t cudaProfilerStop() { return set_counting(false); }
 
 VGPU_API cudaError_t cudaDeviceSynchronize() {
   return call([](Device& device) {

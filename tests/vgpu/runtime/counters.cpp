@@ -1,55 +1,51 @@
 #include "runtime/counters.h"
 
 #include <algorithm>
+#include <unordered_map>
 
 namespace vgpu {
 namespace {
 
-constexpr u64 kSectorBytes = 32;
-
-// The distinct `unit`-byte pieces that some lanes touch; returns how many there are.
-int distinct_units(const Event* const* lanes, int count, u64 unit, u64 (&units)[128]) {
-  u64* end = units;
-  for (int i = 0; i < count; ++i) {
-    if (!lanes[i] || !lanes[i]->size) continue;
-    const u64 last = (lanes[i]->address + lanes[i]->size - 1) / unit;
-    for (u64 piece = lanes[i]->address / unit; piece <= last; ++piece) *end++ = piece;
-  }
-  std::sort(units, end);
-  return std::unique(units, end) - units;
-}
-
 // A request is served 128 bytes at a time; within one part, a bank serves one word a cycle.
 u64 bank_conflicts(const Event* const* lanes, u32 size) {
   const int part = 128 / std::max(size, 4u);
-  u64 conflicts = 0, words[128];
+  u64 conflicts = 0;
   for (int first = 0; first < 32; first += part) {
-    int per_bank[32] = {}, cycles = 1;
-    const int count = distinct_units(lanes + first, part, 4, words);
-    for (int i = 0; i < count; ++i) cycles = std::max(cycles, ++per_bank[words[i] % 32]);
+    u32 words[32][32];
+    u8 counts[32] = {}, cycles = 1;
+    for (int i = first; i < first + part; ++i) {
+      if (!lanes[i]) continue;
+      for (u32 word = lanes[i]->address / 4; 4 * word < lanes[i]->address + size; ++word) {
+        u32 *bank = words[word % 32], *end = bank + counts[word % 32];
+        if (std::find(bank, end, word) != end) continue;
+        *end = word;
+        cycles = std::max(cycles, ++counts[word % 32]);
+      }
+    }
     conflicts += cycles - 1;
   }
   return conflicts;
 }
 
+int site_of(const Event& event) { return event.line * 4 + event.kind; }
+
 }  // namespace
 
-bool SectorCache::misses(u64 sector) {
-  constexpr u64 kCapacity = 50'000'000 / kSectorBytes;
-  const auto [place, missed] = places_.try_emplace(sector);
-  if (missed) {
-    place->second = by_age_.insert(by_age_.end(), sector);
-  } else {
-    by_age_.splice(by_age_.end(), by_age_, place->second);
+// Until its lanes part, a warp's n-th request is the n-th event of each.
+void Counters::add_warp(const Trace* lanes, u32 count) {
+  Request request = {};
+  for (size_t n = 0;; ++n) {
+    for (u32 lane = 0; lane < count; ++lane) {
+      if (n == lanes[lane].size() || site_of(lanes[lane][n]) != site_of(lanes[0][n])) {
+        return add_divergent(lanes, count, n);
+      }
+      request.lanes[lane] = &lanes[lane][n];
+    }
+    add(request);
   }
-  if (by_age_.size() > kCapacity) {
-    places_.erase(by_age_.front());
-    by_age_.pop_front();
-  }
-  return missed;
 }
 
-void Counters::add_warp(const Trace* lanes, u32 count) {
+void Counters::add_divergent(const Trace* lanes, u32 count, size_t first) {
   struct Site {
     u32 visits[32];
     std::vector<size_t> requests;
@@ -57,8 +53,9 @@ void Counters::add_warp(const Trace* lanes, u32 count) {
   std::unordered_map<int, Site> sites;
   std::vector<Request> requests;
   for (u32 lane = 0; lane < count; ++lane) {
-    for (const Event& event : lanes[lane]) {
-      Site& site = sites[event.line * 4 + event.kind];
+    for (size_t n = first; n < lanes[lane].size(); ++n) {
+      const Event& event = lanes[lane][n];
+      Site& site = sites[site_of(event)];
       const u32 visit = site.visits[lane]++;
       if (visit == site.requests.size()) {
         site.requests.push_back(requests.size());
@@ -79,11 +76,28 @@ void Counters::add(const Request& request) {
     ++totals_.shared_requests;
     totals_.conflicts += bank_conflicts(request.lanes, any.size);
   } else {
-    for (const Event* event : request.lanes) totals_.global_bytes += event ? event->size : 0;
-    u64 sectors[128];
-    const int count = distinct_units(request.lanes, 32, kSectorBytes, sectors);
-    totals_.sectors += count;
-    for (int i = 0; i < count; ++i) totals_.missed_sectors += cache_.misses(sectors[i]);
+    add_global(request);
+  }
+}
+
+// An access is aligned and has at most 16 bytes, so it lies in one sector.
+void Counters::add_global(const Request& request) {
+  u64 sectors[32];
+  u32 used[32];  // a bit for each byte
+  int count = 0;
+  for (const Event* event : request.lanes) {
+    if (!event || !event->size) continue;
+    totals_.global_bytes += event->size;
+    const u64 sector = event->address / kSectorBytes;
+    int i = count - 1;
+    while (i >= 0 && sectors[i] != sector) --i;
+    if (i < 0) sectors[i = count++] = sector, used[i] = 0;
+    used[i] |= ((1u << event->size) - 1) << event->address % kSectorBytes;
+  }
+  totals_.sectors += count;
+  for (int i = 0; i < count; ++i) {
+    totals_.used_bytes += __builtin_popcount(used[i]);
+    totals_.missed_sectors += cache_.misses(sectors[i]);
   }
 }
 
@@ -94,12 +108,14 @@ void Counters::finish_launch(const std::string& kernel, u64 blocks) {
   FILE* log = std::fopen(log_.c_str(), "a");
   require(log, cudaErrorOperatingSystem, "cannot write the counters");
   std::fprintf(log,
-               "{\"kernel\": \"%s\", \"instructions\": %lu, \"global_bytes\": %lu, "
-               "\"sectors\": %lu, \"shared_requests\": %lu, \"bank_conflicts\": %lu, "
+               "{\"kernel\": \"%s\", \"instructions\": %lu, \"products\": %lu, "
+               "\"global_bytes\": %lu, \"used_bytes\": %lu, \"sectors\": %lu, "
+               "\"missed_sectors\": %lu, \"shared_requests\": %lu, \"bank_conflicts\": %lu, "
                "\"h100_estimate_us\": %.3f}\n",
-               kernel.c_str(), t.instructions, t.global_bytes, t.sectors, t.shared_requests,
-               t.conflicts, 2 + std::max(memory_us, issue_us));
+               kernel.c_str(), t.instructions, t.products, t.global_bytes, t.used_bytes, t.sectors,
+               t.missed_sectors, t.shared_requests, t.conflicts, 2 + std::max(memory_us, issue_us));
   std::fclose(log);
+  cache_.forget_evicted_pages();
 }
 
 }  // namespace vgpu

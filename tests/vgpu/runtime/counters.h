@@ -2,11 +2,9 @@
 // taken to be one execution of it by the warp.
 #pragma once
 
-#include <list>
-#include <unordered_map>
 #include <vector>
 
-#include "runtime/support.h"
+#include "runtime/cache.h"
 
 namespace vgpu {
 
@@ -19,20 +17,11 @@ struct Event {
 };
 using Trace = std::vector<Event>;
 
-// The H100's L2 cache, as sectors evicted least recently used first.
-class SectorCache {
- public:
-  bool misses(u64 sector);
-
- private:
-  std::list<u64> by_age_;
-  std::unordered_map<u64, std::list<u64>::iterator> places_;
-};
-
 class Counters {
  public:
-  explicit Counters(std::string log) : log_(std::move(log)) {}
-  bool enabled() const { return !log_.empty(); }
+  Counters(std::string log, bool started) : log_(std::move(log)), started_(started) {}
+  bool enabled() const { return started_ && !log_.empty(); }
+  void set_started(bool started) { started_ = started; }
 
   void add_warp(const Trace* lanes, u32 count);
   void finish_launch(const std::string& kernel, u64 blocks);  // appends a JSON line to the log
@@ -41,12 +30,16 @@ class Counters {
   struct Request {
     const Event* lanes[32];
   };
+  void add_divergent(const Trace* lanes, u32 count, size_t first);
   void add(const Request& request);
+  void add_global(const Request& request);
 
   struct Totals {
-    u64 instructions, products, global_bytes, sectors, missed_sectors, shared_requests, conflicts;
+    u64 instructions, products, global_bytes, used_bytes, sectors, missed_sectors;
+    u64 shared_requests, conflicts;
   } totals_ = {};
   std::string log_;
+  bool started_;
   SectorCache cache_;
 };
 

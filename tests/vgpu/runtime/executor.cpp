@@ -46,7 +46,8 @@ class Block {
     warps_.assign((count + 31) / 32, Warp{});
     if (count % 32) warps_.back().live = (1u << count % 32) - 1;
     for (Member& thread : threads_) thread.fiber = nullptr;
-    if (executor_.counting()) traces_.assign(count, {});
+    traces_.resize(executor_.counting() ? count : 0);
+    for (Trace& trace : traces_) trace.clear();
     live_ = count;
     paused_.resize(count);
     std::iota(paused_.begin(), paused_.end(), 0);
@@ -98,7 +99,11 @@ class Block {
     run_next(&threads_[current_].fiber);
   }
 
-  void record(const Event& event) { traces_[current_].push_back(event); }
+  // Field by field: copying a whole event would stall on the narrower stores that made it.
+  void record(Event::Kind kind, int line, u32 size, u64 address) {
+    Event& event = traces_[current_].emplace_back();
+    event.kind = kind, event.line = line, event.size = size, event.address = address;
+  }
   const Allocator& memory() const { return executor_.memory_; }
 
   // Abandons the fibers: kernels own nothing that needs destroying.
@@ -209,8 +214,8 @@ class Block {
   std::optional<Failure> failure_;
 };
 
-Executor::Executor(const Allocator& memory, u64 seed, std::string launch_log)
-    : memory_(memory), shuffler_(seed), counters_(std::move(launch_log)) {}
+Executor::Executor(const Allocator& memory, u64 seed, Counters counters)
+    : memory_(memory), shuffler_(seed), counters_(std::move(counters)) {}
 
 Executor::~Executor() = default;
 
@@ -246,11 +251,11 @@ void sync_warp(u32 mask, Collective collective, void* operands, int line) {
 void pause_thread() { running->pause(); }
 
 void count_access(Space space, u64 address, u32 size, int line) {
-  running->record({space == Space::kShared ? Event::kShared : Event::kGlobal, line, size, address});
+  running->record(space == Space::kShared ? Event::kShared : Event::kGlobal, line, size, address);
 }
 
 void count_instructions(u32 instructions, u32 products, int line) {
-  running->record({Event::kInstructions, line, instructions, products});
+  running->record(Event::kInstructions, line, instructions, products);
 }
 
 void fault(Fault kind, int line) {

@@ -23,11 +23,12 @@ class Block;
 
 class Executor {
  public:
-  Executor(const Allocator& memory, u64 seed, std::string launch_log);
+  Executor(const Allocator& memory, u64 seed, Counters counters);
   ~Executor();
 
   void run(const Launch& launch);  // a fault throws a sticky Failure
   bool counting() const { return counters_.enabled(); }
+  Counters& counters() { return counters_; }
 
  private:
   friend class Block;

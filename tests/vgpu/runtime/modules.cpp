@@ -67,7 +67,8 @@ bool succeeds(std::vector<std::string> command) {
 }  // namespace
 
 const Code& Kernel::code(bool counting) {
-  if (code_) return *code_;
+  const Code*& code = codes_[counting];
+  if (code) return *code;
   const std::string_view ptx = find_ptx(*module_);
   const std::hash<std::string_view> hash;
   const char* mode = counting ? "count" : "run";
@@ -81,9 +82,9 @@ const Code& Kernel::code(bool counting) {
     }
   }
   void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (handle) code_ = static_cast<const Code*>(dlsym(handle, "vgpu_code"));
-  if (!code_) throw Failure{cudaErrorInvalidPtx, dlerror(), true};
-  return *code_;
+  if (handle) code = static_cast<const Code*>(dlsym(handle, "vgpu_code"));
+  if (!code) throw Failure{cudaErrorInvalidPtx, dlerror(), true};
+  return *code;
 }
 
 std::string Kernel::name() const {

@@ -22,7 +22,7 @@ class Kernel {
  private:
   const Module* module_;
   std::string symbol_;
-  const Code* code_ = nullptr;
+  const Code* codes_[2] = {};  // without and with counting
 };
 
 }  // namespace vgpu
