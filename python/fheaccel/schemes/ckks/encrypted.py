@@ -204,11 +204,13 @@ class EncryptedEvaluator(Evaluator):
         self, name: str, basis: Basis, operand: Sequence[Term], rest: Sums, target: Basis
     ) -> list[Poly]:
         flow = self._flow(basis)
+        # One call reads the factors once; but between ranks, the rest hides a transfer.
+        alone = len(self.team) == 1
+        lifted, *early = self._lift(flow, [operand, *rest] if alone else [operand])
 
         def addends() -> Sums:
-            return [[Term(half)] for half in self._lift(flow, rest)]
+            return [[Term(half)] for half in early or self._lift(flow, rest)]
 
-        (lifted,) = self._lift(flow, [operand])
         return self.switcher.switch(flow, [(lifted, name, 0)], addends, target)
 
     def _lift(self, flow: Flow, sums: Sums) -> list[Poly]:
