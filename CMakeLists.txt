@@ -36,6 +36,7 @@ add_library(fheaccel_core STATIC
   csrc/runtime/key_switch.cpp
   csrc/runtime/pool.cpp
   csrc/runtime/record.cpp
+  csrc/runtime/replay.cpp
   csrc/runtime/ring.cpp
   csrc/runtime/sampling.cpp
   csrc/runtime/team.cpp)
@@ -66,7 +67,8 @@ endif()
 if(FHEACCEL_CUDA)
   include(cmake/cuda.cmake)
 else()
-  target_sources(fheaccel_core PRIVATE csrc/kernels/no_cuda.cpp csrc/runtime/no_nccl.cpp)
+  target_sources(fheaccel_core PRIVATE
+    csrc/kernels/no_cuda.cpp csrc/runtime/no_feed.cpp csrc/runtime/no_nccl.cpp)
   set_source_files_properties(csrc/kernels/no_cuda.cpp PROPERTIES COMPILE_DEFINITIONS
     "FHEACCEL_NO_CUDA_REASON=\"${FHEACCEL_NO_CUDA_REASON}\"")
 endif()

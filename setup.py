@@ -47,6 +47,14 @@ def reason_for_cpu_only() -> str | None:
     return obstacle
 
 
+def wants_cutlass() -> bool:
+    """Asked for here and not in pyproject.toml, because its wheel installs only where CUDA does."""
+    choice = os.environ.get("FHEACCEL_CUTLASS", "")
+    if choice not in ("", "0"):
+        sys.exit(f"FHEACCEL_CUTLASS is {choice!r}; set it to 0, or leave it unset")
+    return choice != "0" and reason_for_cpu_only() is None
+
+
 class BuildWithCMake(build_ext):
     def build_extension(self, ext: Extension) -> None:
         import pybind11
@@ -61,6 +69,8 @@ class BuildWithCMake(build_ext):
             options |= {"FHEACCEL_CUDA": "OFF", "FHEACCEL_NO_CUDA_REASON": reason}
         else:
             options |= {"FHEACCEL_CUDA": "ON", "CMAKE_CUDA_COMPILER": find_nvcc()}
+            if not wants_cutlass():
+                options["FHEACCEL_CUTLASS"] = "OFF"
         # A cache left by another pip run points into that run's vanished environment.
         configure = ["cmake", "--fresh", "-S", str(ROOT), "-B", self.build_temp]
         subprocess.run([*configure, *(f"-D{k}={v}" for k, v in options.items())], check=True)
@@ -81,6 +91,7 @@ setup(
         "fheaccel.accel": ["chips/*.toml"],
         "fheaccel.models.assets": ["*"],
     },
+    setup_requires=["nvidia-cutlass>=4,<5"] if wants_cutlass() else [],
     ext_modules=[Extension("fheaccel._native", sources=[])],
     cmdclass={"build_ext": BuildWithCMake},
 )

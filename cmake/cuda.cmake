@@ -11,16 +11,39 @@ find_package(CUDAToolkit 13 REQUIRED)
 
 target_sources(fheaccel_core PRIVATE
   csrc/kernels/chips/cuda_launcher.cu
+  csrc/kernels/cuda/conversion.cpp
   csrc/kernels/cuda/convert.cu
   csrc/kernels/cuda/cuda_backend.cpp
+  csrc/kernels/cuda/embedding.cu
   csrc/kernels/cuda/event_clock.cpp
+  csrc/kernels/cuda/graph.cpp
   csrc/kernels/cuda/ntt.cu
   csrc/kernels/cuda/products.cu
   csrc/kernels/cuda/sampling.cu
   csrc/kernels/cuda/status.cpp
   csrc/kernels/cuda/stream.cpp
+  csrc/runtime/feed.cpp
   csrc/runtime/nccl.cpp
   csrc/runtime/nccl_library.cpp)
+
+# CUTLASS's headers come from the nvidia-cutlass wheel. Without them base conversion has one kernel.
+if(NOT DEFINED FHEACCEL_CUTLASS AND Python_EXECUTABLE)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+      "from importlib.util import find_spec; print(*find_spec('cutlass_library').submodule_search_locations)"
+    OUTPUT_VARIABLE cutlass_package OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  set(FHEACCEL_CUTLASS "${cutlass_package}/source/include")
+endif()
+if(EXISTS "${FHEACCEL_CUTLASS}/cutlass/arch/mma.h")
+  target_sources(fheaccel_core PRIVATE csrc/kernels/cuda/tensor_convert.cu)
+  set_source_files_properties(csrc/kernels/cuda/tensor_convert.cu PROPERTIES COMPILE_OPTIONS
+    "-isystem;${FHEACCEL_CUTLASS};--expt-relaxed-constexpr")
+  set_source_files_properties(csrc/kernels/cuda/conversion.cpp PROPERTIES COMPILE_DEFINITIONS
+    FHEACCEL_CUTLASS)
+else()
+  message(STATUS "No CUTLASS: base conversion will not use tensor cores")
+endif()
+
 set_target_properties(fheaccel_core PROPERTIES
   CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}"
   CUDA_RUNTIME_LIBRARY Shared

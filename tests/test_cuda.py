@@ -15,7 +15,7 @@ import pytest
 import fheaccel as fa
 from fheaccel import _native as native
 from fheaccel._native import Poly, Ring, Term
-from test_kernels import FEW, PRIMES, SEED
+from test_kernels import FEW, PRIMES, SEED, random_poly
 
 TESTS = Path(__file__).parent
 STATUS = native.cuda_status()
@@ -50,7 +50,7 @@ def on_a_gpu(test):
     @functools.wraps(test)
     def relaunch(**_):
         name = os.environ["PYTEST_CURRENT_TEST"].removesuffix(" (call)").split("::")[1]
-        run_pytest(virtual_gpu(), f"{__file__}::{name}")
+        run_pytest(virtual_gpu(), f"{test.__code__.co_filename}::{name}")
 
     return relaunch
 
@@ -67,6 +67,60 @@ def same_bits(tmp_path):
 
 def test_kernels_match_python_integers():
     run_pytest([] if HAS_GPU else virtual_gpu(), "test_kernels.py", "-k", "cuda")
+
+
+@pytest.mark.parametrize(
+    "conversion", ["plain", "tensor", pytest.param("timed", marks=pytest.mark.slow)]
+)
+def test_each_conversion_kernel_matches_python_integers(conversion, monkeypatch):
+    if conversion == "tensor":
+        require_tensor_kernel()
+    monkeypatch.setenv("FHEACCEL_CONVERSION", conversion)
+    launcher = [] if HAS_GPU else virtual_gpu()
+    run_pytest(launcher, "test_kernels.py", "-k", "cuda and (mod_up or mod_switch or floats)")
+
+
+def require_tensor_kernel():
+    if b"tensor_convert" not in Path(native.__file__).read_bytes():
+        pytest.skip("the build had no CUTLASS")
+
+
+@on_a_gpu
+def test_conversions_of_every_width_and_extreme_words(monkeypatch):
+    monkeypatch.setenv("FHEACCEL_CONVERSION", "fastest")
+    with pytest.raises(fa.FheError, match="use timed, counted, plain or tensor"):
+        Ring.cuda(10, PRIMES, 0)
+    rings = [Ring.cpu(10, PRIMES, 1, native.cpu_instruction_sets()[0])]
+    for conversion in ("plain", "counted"):
+        monkeypatch.setenv("FHEACCEL_CONVERSION", conversion)
+        rings.append(Ring.cuda(10, PRIMES, 0))
+    basis = range(len(PRIMES))
+    x = native.ntt(random_poly(rings[0], basis, np.random.default_rng(0)))
+    for width in (4, 7, 8, 15, 16, 23, 24):
+        digits = [basis[-width:], basis[:3]]
+        cpu, *gpus = (native.mod_up([x.to(ring)], digits, basis) for ring in rings)
+        for raised in gpus:
+            assert np.array_equal(*([p.residues() for p in ps] for ps in (cpu, raised))), width
+
+
+@on_a_gpu
+def test_encoding_gives_the_hosts_bits():
+    cpu, cuda = Ring.cpu(16, PRIMES, 1, native.cpu_instruction_sets()[0]), Ring.cuda(16, PRIMES, 0)
+    rng = np.random.default_rng(0)
+    # From 2^53 on, every bit of a coefficient's mantissa reaches its residues.
+    cases = [(log_slots, 2, 2.0**70 / 3) for log_slots in range(16)]
+    cases += [(4, 3, 2.0**bits) for bits in (-3, 27, 28, 29, 58, 59, 88, 89, 116)] + [(15, 17, 1e9)]
+    for log_slots, count, scale in cases:
+        rows = rng.uniform(-1, 1, (count, 2 << log_slots)).view(complex)
+        rows[0] = -1  # The largest coefficient that slots of this size can have.
+        on_cpu, on_cuda = (native.encode(ring, [0], rows, scale) for ring in (cpu, cuda))
+        for expected, poly in zip(on_cpu, on_cuda, strict=True):
+            assert np.array_equal(poly.residues(), expected.residues()), (log_slots, scale)
+    spike = np.eye(1, 64) * 2.0**120  # Too large a slot, but its coefficients fit.
+    assert np.array_equal(*(native.encode(r, [0], spike, 1)[0].residues() for r in (cpu, cuda)))
+    for value in (np.nan, np.inf, 2.0**118):
+        with pytest.raises(ValueError, match="too large to encode, or not a number"):
+            native.encode(cuda, [0], np.full((1, 4), value), 1)
 
 
 def test_events_time_a_profile_that_matches_its_trace():
@@ -266,6 +320,25 @@ def test_running_out_of_memory_raises_and_leaves_the_device_usable():
         assert native.sum_products(ring, FEW, [[Term(polys[0], 7)]])[0].residues().min() == 7
     """
     run_python(virtual_gpu("--memory", "0.03"), "-c", script)
+
+
+def test_a_multiplication_takes_twelve_launches_that_waste_little(tmp_path):
+    script = """if True:
+        import ctypes
+        import fheaccel as fa
+        secret = fa.SecretKey(fa.Params.ckks(8, log_n=16))
+        context = fa.Context(secret.evaluation_keys(), "cuda")
+        x, y = (secret.encrypt([value]).to(context) for value in (2, 3))
+        context._evaluator.switcher._key("relinearise")
+        ctypes.CDLL(None).cudaProfilerStart()
+        assert abs(secret.decrypt(x * y)[0] - 6) < 1e-4
+    """
+    run_python(virtual_gpu("--profiled", "--counters", tmp_path / "counts.json"), "-c", script)
+    counts = json.loads((tmp_path / "counts.json").read_text())
+    assert 0 < sum(kernel["launches"] for kernel in counts.values()) <= 12
+    for name, kernel in counts.items():
+        assert kernel["used_bytes"] >= 0.9 * 32 * kernel["sectors"], name
+        assert kernel["bank_conflicts"] == 0, name
 
 
 def test_a_call_is_one_launch_a_pass_with_no_bank_conflicts_or_wasted_sectors(tmp_path):

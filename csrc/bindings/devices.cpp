@@ -1,6 +1,8 @@
 #include "bindings/bindings.h"
 #include "kernels/cpu/speed_limit.h"
+#include "runtime/feed.h"
 #include "runtime/nccl.h"
+#include "runtime/replay.h"
 
 namespace fheaccel {
 namespace {
@@ -41,6 +43,19 @@ void bind_devices(py::module_& m) {
   m.def("cuda_free_bytes", cuda_free_bytes, WithoutGil());
   m.def("cpu_instruction_sets", cpu_instruction_sets);
   m.def("time_ntt_and_butterflies", time_ntt_and_butterflies, WithoutGil());
+  py::class_<Replay>(m, "Replay")
+      .def(py::init([](RingPtr ring, const Replay::Polys& examples,
+                       const Replay::Computation& computation, size_t budget) {
+        const py::gil_scoped_release release;
+        return std::make_unique<Replay>(std::move(ring), examples, computation, budget);
+      }))
+      .def("run", &Replay::run, WithoutGil())
+      .def_property_readonly("extra_bytes", &Replay::extra_bytes);
+  py::class_<PinnedPoly, std::shared_ptr<PinnedPoly>>(m, "PinnedPoly")
+      .def("fetch", &PinnedPoly::fetch, WithoutGil());
+  py::class_<Feed, std::shared_ptr<Feed>>(m, "Feed")
+      .def(py::init(&make_feed), py::arg("ring").none(false), py::arg("ahead_limbs"))
+      .def("pin", &Feed::pin, WithoutGil());
   bind_nccl(m);
 }
 

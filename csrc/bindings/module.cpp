@@ -47,7 +47,7 @@ void bind_ring(py::module_& m) {
       .def_property_readonly("device", &Ring::device)
       .def_property_readonly("description", &Ring::description)
       .def_property_readonly("reserved_bytes",
-                             [](const Ring& ring) { return ring.pool().reserved_bytes(); })
+                             py::cpp_function(&Ring::reserved_bytes, WithoutGil()))
       .def(
           "chip_launches",
           [](const Ring& ring) { return chips::launch_counts(*ring.kernels().backend); },

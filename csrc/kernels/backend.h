@@ -11,6 +11,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -96,6 +97,28 @@ struct UniformLimb {
   Word stream;
 };
 
+// Slots to coefficients, with the very roundings of runtime/embedding.cpp. Each coefficient, times
+// `scale` and rounded, is written as digits of kWordBits bits in two's complement, lowest first.
+// Coefficients are spread evenly over a limb, with zeros between them.
+struct Embedding {
+  const double* slots;  // On the host: for each polynomial, 2^log_slots real and imaginary parts.
+  int log_slots;
+  double scale;
+  const double* cosines;  // On the host: kEmbeddingTwiddles of each, the same in every call.
+  const double* sines;
+  std::vector<std::vector<Word*>> digits;  // For each polynomial.
+};
+constexpr size_t kEmbeddingTwiddles = size_t{1} << (kMaxLogSize - 1);
+constexpr int kMaxEmbeddingDigits = 4;
+
+class Backend;
+// Calls of ntt, inverse_ntt, convert and sum_products, with their arguments.
+using Calls = std::vector<std::function<void(Backend&)>>;
+struct Graph {
+  std::function<void()> launch;  // Counts as a call of the back end, which must outlive it.
+  size_t bytes = 0;              // Of the back end's memory that it holds.
+};
+
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -128,6 +151,19 @@ class Backend {
   // b and nonce (0, 0, 1). There are at most kMaxThresholds thresholds.
   virtual void sample_small(const Seed& seed, const std::vector<uint64_t>& thresholds,
                             Word* out) = 0;
+
+  // Only a device that is faster at it than the host does this.
+  virtual bool embeds() const { return false; }
+  virtual void embed(int /*log_size*/, const Embedding&) {
+    throw std::logic_error("this back end leaves the embedding to the host");
+  }
+
+  // Prepares to make the same calls, on the same limbs, many times. It may overwrite their outputs.
+  virtual Graph capture(Calls calls) {
+    return {[this, calls = std::move(calls)] {
+      for (const auto& call : calls) call(*this);
+    }};
+  }
 };
 
 // Primes are below 2^30 and 1 modulo 2^(log_n + 1).

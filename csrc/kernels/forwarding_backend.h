@@ -1,4 +1,5 @@
 // A back end that hands every call to another; a subclass overrides those that it changes.
+// It neither embeds nor captures as the other does, since the subclass would not see that work.
 #pragma once
 
 #include <utility>

@@ -19,25 +19,9 @@ Complex octant_root(size_t k) {
   return {parts[0] * kUnit, parts[1] * kUnit};
 }
 
-// Entry half + j serves butterfly j of the stage that joins runs of `half` slots. The parts are
-// kept apart so that the loops vectorise.
-struct StageTwiddles {
-  std::vector<double> real, imaginary;
-
-  StageTwiddles() : real(kRootOrder / 4), imaginary(kRootOrder / 4) {
-    for (size_t half = 1; half < real.size(); half *= 2) {
-      for (size_t j = 0, power = 1; j < half; ++j, power = power * 5 % (8 * half)) {
-        const Complex root = roots_of_unity()[power * (kRootOrder / (8 * half))];
-        real[half + j] = root.real();
-        imaginary[half + j] = root.imag();
-      }
-    }
-  }
-};
-
 template <bool kInverse>
 void butterflies(double* __restrict real, double* __restrict imaginary, size_t count, size_t half) {
-  static const StageTwiddles twiddles;
+  const StageTwiddles& twiddles = stage_twiddles();
   const double* __restrict c = &twiddles.real[half];
   const double* __restrict s = &twiddles.imaginary[half];
   for (size_t run = 0; run < count; run += 2 * half) {
@@ -71,6 +55,22 @@ const std::vector<Complex>& roots_of_unity() {
       roots[k] = {-roots[k - kQuarter].imag(), roots[k - kQuarter].real()};
     }
     return roots;
+  }();
+  return table;
+}
+
+const StageTwiddles& stage_twiddles() {
+  static const StageTwiddles table = [] {
+    StageTwiddles twiddles{std::vector<double>(kRootOrder / 4),
+                           std::vector<double>(kRootOrder / 4)};
+    for (size_t half = 1; half < kRootOrder / 4; half *= 2) {
+      for (size_t j = 0, power = 1; j < half; ++j, power = power * 5 % (8 * half)) {
+        const Complex root = roots_of_unity()[power * (kRootOrder / (8 * half))];
+        twiddles.real[half + j] = root.real();
+        twiddles.imaginary[half + j] = root.imag();
+      }
+    }
+    return twiddles;
   }();
   return table;
 }

@@ -18,6 +18,13 @@ using Complex = std::complex<double>;
 constexpr size_t kRootOrder = size_t{2} << kMaxLogSize;
 const std::vector<Complex>& roots_of_unity();
 
+// Entry half + j serves butterfly j of the stage that joins runs of `half` slots. The parts are
+// kept apart so that the loops vectorise.
+struct StageTwiddles {
+  std::vector<double> real, imaginary;
+};
+const StageTwiddles& stage_twiddles();
+
 void slots_to_coefficients(const Complex* slots, int log_slots, double* coefficients);
 void coefficients_to_slots(const double* coefficients, int log_slots, Complex* slots);
 

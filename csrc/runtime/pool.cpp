@@ -38,6 +38,14 @@ size_t Pool::reserved_bytes() const {
   return bytes;
 }
 
+bool Pool::owns(const Word* limb) const {
+  const std::lock_guard lock(mutex_);
+  return std::any_of(slabs_.begin(), slabs_.end(), [&](const Slab& slab) {
+    return reinterpret_cast<uintptr_t>(limb) - reinterpret_cast<uintptr_t>(slab.memory) <
+           slab.bytes;
+  });
+}
+
 void Pool::grow(SizeClass& size_class, size_t block_words, size_t least_blocks) {
   const size_t block_bytes = block_words * sizeof(Word);
   const size_t doubling = std::min(size_class.blocks, kMaxSlabBytes / block_bytes);

@@ -23,6 +23,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
   // Adjacent limbs, which keep the pool alive.
   std::shared_ptr<Word> take(int log_size, size_t limbs = 1);
   size_t reserved_bytes() const;
+  bool owns(const Word* limb) const;
 
  private:
   struct Slab {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "runtime/record.h"
+#include "runtime/replay.h"
 
 namespace fheaccel {
 namespace {
@@ -61,7 +62,24 @@ Ring::Ring(RingShape shape)
   }
 }
 
+Pool& Ring::pool() const {
+  const Replay* replay = Replay::capturing(*this);
+  return replay ? replay->scratch() : *pool_;
+}
+
+std::shared_ptr<Pool> Ring::scratch() const {
+  const std::lock_guard lock(mutex_);
+  std::shared_ptr<Pool> pool = scratch_.lock();
+  if (!pool) scratch_ = pool = std::make_shared<Pool>(backend_);
+  return pool;
+}
+
+size_t Ring::reserved_bytes() const {
+  return pool_->reserved_bytes() + scratch()->reserved_bytes();
+}
+
 Ring::Kernels Ring::kernels() const {
+  if (Replay* replay = Replay::capturing(*this)) return {{}, &replay->calls()};
   Record* record = Record::of(*this);
   return {std::unique_lock(mutex_), record ? record : backend_.get()};
 }
@@ -75,6 +93,7 @@ Poly::Poly(RingPtr ring, int log_size, const Basis& basis)
 }
 
 Poly Poly::upload(RingPtr ring, int log_size, const Basis& basis, const Word* words) {
+  const Replay::Constants at_once;
   const Poly poly(ring, log_size, basis);
   for (int prime : basis) {
     if (*std::max_element(words, words + poly.size()) >= ring->prime(prime)) {
@@ -108,7 +127,9 @@ void Poly::download(Word* words) const {
 
 Word* Poly::limb(int prime) const {
   if (vanishes_at(prime)) throw std::invalid_argument("only a sum can read a vanishing limb");
-  return shared_limb(prime).get();
+  const std::shared_ptr<Word>& limb = shared_limb(prime);
+  if (Replay* replay = Replay::capturing(*ring_)) replay->note_use(limb, log_size_);
+  return limb.get();
 }
 
 Word* Poly::add_limb(int prime) {

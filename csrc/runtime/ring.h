@@ -39,12 +39,16 @@ class Ring {
   int log_n() const { return shape_.log_n; }
   const std::vector<Word>& primes() const { return shape_.primes; }
   Word prime(int index) const { return shape_.primes.at(index); }
-  Pool& pool() const { return *pool_; }
+  // The ring's own, or its scratch while this thread captures a replay.
+  Pool& pool() const;
+  // The pool that replays share, which goes with the last of them.
+  std::shared_ptr<Pool> scratch() const;
+  size_t reserved_bytes() const;
   std::string device() const { return backend_->device(); }
   std::string description() const { return backend_->description(); }
 
-  // The back end, or this thread's record of it, for one call: `ring.kernels()->ntt(...)`. Other
-  // threads wait meanwhile.
+  // The back end, or this thread's record or replay, for one call: `ring.kernels()->ntt(...)`.
+  // Other threads wait meanwhile.
   struct Kernels {
     std::unique_lock<std::mutex> lock;
     Backend* backend;
@@ -59,6 +63,7 @@ class Ring {
   RingShape shape_;
   std::shared_ptr<Backend> backend_;
   std::shared_ptr<Pool> pool_;
+  mutable std::weak_ptr<Pool> scratch_;
   bool computes_ = true;
   mutable std::mutex mutex_;
 };

@@ -9,21 +9,33 @@ namespace fheaccel::cuda {
 // From [0, 2 * bound) to [0, bound): if the difference wraps, it is the larger.
 __device__ __forceinline__ Word reduce_once(Word x, Word bound) { return min(x, x - bound); }
 
-// x / R modulo q, below x / R + q.
-__device__ __forceinline__ Word divide_by_r(uint64_t x, const Modulus& m) {
-  return (x + uint64_t{Word(x) * m.minus_inverse} * m.q) >> 32;
+// sum + x * y. In C++ that is two lines of PTX, which would be counted as two instructions.
+__device__ __forceinline__ uint64_t multiply_add(Word x, Word y, uint64_t sum) {
+  uint64_t result;
+  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(result) : "r"(x), "r"(y), "l"(sum));
+  return result;
 }
 
-// x * w / R in [0, 2q), for any x and w < q.
-__device__ __forceinline__ Word multiply(Word x, Word w, const Modulus& m) {
-  return divide_by_r(uint64_t{x} * w, m);
+// x / R modulo q, below x / R + q.
+__device__ __forceinline__ Word divide_by_r(uint64_t x, Word q, Word minus_inverse) {
+  return multiply_add(Word(x) * minus_inverse, q, x) >> 32;
+}
+
+// x * w in [0, 2q), for any x.
+__device__ __forceinline__ Word multiply(Word x, Factor w, Word minus_q) {
+  return x * w.value + __umulhi(x, w.companion) * minus_q;
 }
 
 // The same residue below R * q, which leaves room in 64 bits for kProductsPerFold more products.
-__device__ __forceinline__ uint64_t fold(uint64_t sum, const Modulus& m) {
-  return uint64_t{Word(sum >> 32)} * m.r + Word(sum);
+__device__ __forceinline__ uint64_t fold(uint64_t sum, Word r) {
+  return multiply_add(sum >> 32, r, Word(sum));
 }
 constexpr int kProductsPerFold = 12;
+
+// A conversion's quotient, from its weighted sum. It has eight bits.
+__device__ __forceinline__ Word round_quotient(uint64_t weighted) {
+  return (Word(weighted >> (kQuotientBits - 1)) + 1) / 2;
+}
 
 // The compiler cannot tell that a pointer read from a table is to global memory.
 template <class T>

@@ -15,7 +15,7 @@ __device__ __forceinline__ void accumulate(Sums& sums, const ConversionColumn& c
 #pragma unroll
   for (int t = 0; t < kGroupTargets; ++t) {
 #pragma unroll
-    for (int i = 0; i < kWords; ++i) sums[t][i] += uint64_t{y[i]} * column.entries[t];
+    for (int i = 0; i < kWords; ++i) sums[t][i] = multiply_add(y[i], column.entries[t], sums[t][i]);
   }
 }
 
@@ -23,7 +23,7 @@ __device__ __forceinline__ void fold_all(Sums& sums, const ConversionGroup& grou
 #pragma unroll
   for (int t = 0; t < kGroupTargets; ++t) {
 #pragma unroll
-    for (uint64_t& sum : sums[t]) sum = fold(sum, group.targets[t].modulus);
+    for (uint64_t& sum : sums[t]) sum = fold(sum, group.targets[t].modulus.r);
   }
 }
 
@@ -44,24 +44,24 @@ __global__ void __launch_bounds__(kThreads)
       const auto y = Run<kWords>::load(global(column.source) + first);
       accumulate(sums, column, y);
 #pragma unroll
-      for (int i = 0; i < kWords; ++i) weighted[i] += uint64_t{y[i]} * column.weight;
+      for (int i = 0; i < kWords; ++i) weighted[i] = multiply_add(y[i], column.weight, weighted[i]);
     }
   }
-  // A quotient has eight bits. Its products fit without a fold, as q is at least 2^11 below 2^30.
+  // A quotient's products fit without a fold, as q is at least 2^11 below 2^30.
   Run<kWords> quotients;
 #pragma unroll
-  for (int i = 0; i < kWords; ++i) quotients[i] = ((weighted[i] >> (kQuotientBits - 1)) + 1) / 2;
+  for (int i = 0; i < kWords; ++i) quotients[i] = round_quotient(weighted[i]);
   accumulate(sums, ConversionColumn(*columns), quotients);
 
 #pragma unroll
   for (int t = 0; t < kGroupTargets; ++t) {
     const ConversionGroup::Target target = group.targets[t];
     if (!target.out) break;
+    const Modulus& m = target.modulus;
     Run<kWords> z;
 #pragma unroll
-    for (int i = 0; i < kWords; ++i) {
-      z[i] = divide_by_r(fold(sums[t][i], target.modulus), target.modulus);
-    }
+    for (int i = 0; i < kWords; ++i)
+      z[i] = divide_by_r(fold(sums[t][i], m.r), m.q, m.minus_inverse);
     z.store(global(target.out) + first);
   }
 }

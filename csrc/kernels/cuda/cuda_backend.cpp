@@ -1,12 +1,11 @@
 // Turns each call into tables of jobs, uploads them, and launches one grid over all of them.
 #include <algorithm>
-#include <cstring>
-#include <tuple>
 #include <utility>
 
 #include "kernels/backend.h"
+#include "kernels/cuda/conversion.h"
 #include "kernels/cuda/event_clock.h"
-#include "kernels/cuda/kernels.h"
+#include "kernels/cuda/graph.h"
 #include "kernels/cuda/status.h"
 #include "kernels/cuda/stream.h"
 #include "kernels/forwarding_backend.h"
@@ -17,7 +16,11 @@ namespace cuda {
 namespace {
 
 constexpr size_t kFirstTableBytes = size_t{1} << 20;
-constexpr size_t kTableAlignment = 16;
+// Slots travel with the tables, so only this many go in one launch.
+constexpr size_t kMostEmbeddedSlots = size_t{1} << 19;
+constexpr int kTrials = 3;
+
+Factor shoup(Word value, Word q) { return {value, shoup_companion(value, q)}; }
 
 class CudaBackend final : public Backend {
  public:
@@ -26,7 +29,8 @@ class CudaBackend final : public Backend {
         device_(device),
         name_(std::move(name)),
         twiddles_(allocate_device_memory(ring.primes.size() * sizeof(Word) << log_n_)),
-        has_twiddles_(ring.primes.size()) {
+        first_twiddles_(ring.primes.size()),
+        converter_(device, moduli_, [this](const Launches& trial) { return seconds(trial); }) {
     for (Word q : ring.primes) moduli_.push_back({q, -montgomery_inverse(q), to_montgomery(1, q)});
   }
 
@@ -39,10 +43,16 @@ class CudaBackend final : public Backend {
     return allocate_device_memory(bytes).release();
   }
 
-  // After a fault, or as the process ends, both calls fail and there is nothing left to free.
-  void release(void* slab, size_t) noexcept override {
-    cudaStreamSynchronize(stream_);
-    cudaFree(slab);
+  // Wiped, since it may have held a secret, and CUDA would hand that to the next who allocates.
+  void release(void* slab, size_t bytes) noexcept override {
+    try {
+      const DeviceScope scope(device_);
+      check(cudaMemsetAsync(slab, 0, bytes, stream_));
+      stream_.synchronize();
+      check(cudaFree(slab));
+    } catch (const DeviceFailure&) {
+      // After a fault, or as the process ends, there is nothing left to free.
+    }
   }
 
   void upload(Word* to, const Word* host, size_t words) override {
@@ -64,63 +74,109 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Clock> clock() override { return make_event_clock(queue()); }
 
   void ntt(int log_size, const std::vector<Transform>& limbs) override {
-    const DeviceScope scope(device_);
-    std::vector<TransformJob> jobs;
-    for (const Transform& limb : limbs) jobs.push_back(transform_job(limb));
-    launch_ntt(stream_, log_size, std::get<0>(send(jobs)));
+    submit([&](Launches& launches) {
+      std::vector<TransformJob> jobs;
+      for (const Transform& limb : limbs) jobs.push_back(transform_job(limb));
+      add_transforms(launches, launch_ntt, log_size, jobs);
+    });
   }
 
   void inverse_ntt(int log_size, const std::vector<Transform>& limbs) override {
-    const DeviceScope scope(device_);
-    std::vector<TransformJob> jobs;
-    for (Transform limb : limbs) {
-      const Word q = moduli_[limb.prime].q, one_over_size = q - ((q - 1) >> log_size);
-      limb.factor = multiply_mod(limb.factor, one_over_size, q);
-      jobs.push_back(transform_job(limb));
-    }
-    launch_inverse_ntt(stream_, log_size, std::get<0>(send(jobs)));
+    submit([&](Launches& launches) {
+      std::vector<TransformJob> jobs;
+      for (Transform limb : limbs) {
+        const Word q = moduli_[limb.prime].q, one_over_size = q - ((q - 1) >> log_size);
+        limb.factor = multiply_mod(limb.factor, one_over_size, q);
+        TransformJob& job = jobs.emplace_back(transform_job(limb));
+        job.second_factor = shoup(multiply_mod(limb.factor, first_twiddles_[limb.prime], q), q);
+      }
+      add_transforms(launches, launch_inverse_ntt, log_size, jobs);
+    });
   }
 
   void convert(int log_size, const std::vector<Conversion>& conversions) override {
-    const DeviceScope scope(device_);
-    std::vector<ConversionGroup> groups;
-    std::vector<ConversionColumn> columns;
-    std::vector<TransformJob> jobs;
-    for (const Conversion& conversion : conversions) {
-      for (size_t first = 0; first < conversion.targets.size(); first += kGroupTargets) {
-        groups.push_back(conversion_group(conversion, first, columns));
+    submit([&](Launches& launches) {
+      std::vector<TransformJob> jobs;
+      for (const Conversion& conversion : conversions) {
+        for (const auto& [out, prime, addend, addend_factor] : conversion.targets) {
+          TransformJob& job = jobs.emplace_back(transform_job({out, out, prime, 1}));
+          job.addend = addend;
+          job.second_factor = shoup(addend_factor, job.q);
+        }
       }
-      for (const Conversion::Target& target : conversion.targets) {
-        // The factor R restores what the matrix product's reduction divided by.
-        const Modulus& m = moduli_[target.prime];
-        TransformJob& job =
-            jobs.emplace_back(transform_job({target.out, target.out, target.prime, m.r}));
-        job.addend = target.addend;
-        job.addend_factor = to_montgomery(target.addend_factor, m.q);
-      }
-    }
-    const auto [group_table, column_table, job_table] = send(groups, columns, jobs);
-    launch_conversions(stream_, log_size, group_table, column_table);
-    launch_ntt(stream_, log_size, job_table);
+      converter_.add(launches, log_size, conversions);
+      add_transforms(launches, launch_ntt, log_size, jobs);
+    });
   }
 
   void sum_products(const Products& products) override {
-    const DeviceScope scope(device_);
-    std::vector<SumJob> jobs;
+    std::vector<SumBatch> batches;
+    std::vector<SumJob> sums;
+    std::vector<TermJob> terms;
+    int prime = -1, widest = 0;
     for (const Products::Sum& sum : products.sums) {
-      const Modulus& m = moduli_[sum.prime];
-      const Word factor = to_montgomery(to_montgomery(sum.factor, m.q), m.q);
-      jobs.push_back({sum.out, m, factor, sum.first_term, sum.term_count});
+      if (std::exchange(prime, sum.prime) != sum.prime) batches.push_back({int(sums.size()), 0});
+      widest = std::max(widest, ++batches.back().sum_count);
+      sums.push_back(sum_job(sum, products.terms));
     }
-    const auto [job_table, term_table] = send(jobs, products.terms);
-    launch_sums(stream_, log_n_, job_table, term_table);
+    for (const Products::Term& term : products.terms) {
+      terms.push_back({term.x, term.y, term.galois, term.constant, term.y_shift});
+    }
+    submit([&](Launches& launches) {
+      launches.add([log_n = log_n_, widest, batches = launches.place(batches),
+                    sums = launches.place(sums),
+                    terms = launches.place(terms)](cudaStream_t stream, std::byte* base) {
+        launch_sums(stream, log_n, widest, batches(base), sums(base), terms(base));
+      });
+    });
+  }
+
+  bool embeds() const override { return true; }
+
+  void embed(int log_size, const Embedding& embedding) override {
+    const int log_slots = embedding.log_slots;
+    const size_t total = embedding.digits.size(), most = kMostEmbeddedSlots >> log_size << 1;
+    for (size_t first = 0; first < total; first += most) {
+      std::vector<DigitLimbs> digits(std::min(most, total - first));
+      for (size_t p = 0; p < digits.size(); ++p) {
+        const std::vector<Word*>& limbs = embedding.digits[first + p];
+        for (size_t d = 0; d < limbs.size(); ++d) digits[p].limbs[d] = limbs[d];
+      }
+      submit([&](Launches& launches) {
+        const auto slots = launches.place<Slot>(embedding.slots + (2 * first << log_slots),
+                                                digits.size() << log_slots);
+        launches.add([=, scale = embedding.scale, twiddles = slot_twiddles(embedding),
+                      digits = launches.place(digits)](cudaStream_t stream, std::byte* base) {
+          launch_embedding(stream, log_size, log_slots, scale, twiddles, slots.rows(base),
+                           digits(base));
+        });
+      });
+    }
+  }
+
+  Graph capture(Calls calls) override {
+    const DeviceScope scope(device_);
+    Launches launches;
+    captured_ = &launches;
+    try {
+      for (auto& call : calls) std::exchange(call, nullptr)(*this);
+    } catch (...) {
+      captured_ = nullptr;
+      throw;
+    }
+    captured_ = nullptr;
+    return make_graph(device_, stream_, launches);
   }
 
   void sample_uniform(const Seed& seed, const std::vector<UniformLimb>& limbs) override {
-    const DeviceScope scope(device_);
     std::vector<UniformJob> jobs;
     for (const auto& limb : limbs) jobs.push_back({limb.out, moduli_[limb.prime].q, limb.stream});
-    launch_uniform(stream_, log_n_, seed, std::get<0>(send(jobs)));
+    submit([&](Launches& launches) {
+      launches.add([log_n = log_n_, seed, jobs = launches.place(jobs)](cudaStream_t stream,
+                                                                       std::byte* base) {
+        launch_uniform(stream, log_n, seed, jobs(base));
+      });
+    });
   }
 
   void sample_small(const Seed& seed, const std::vector<uint64_t>& thresholds, Word* out) override {
@@ -132,68 +188,101 @@ class CudaBackend final : public Backend {
   // Made on first use, since a shallow computation touches few of the primes.
   const Word* twiddles(int prime) {
     Word* table = reinterpret_cast<Word*>(twiddles_.get()) + (size_t(prime) << log_n_);
-    if (!has_twiddles_[prime]) {
-      std::vector<Word> words = twiddle_table(moduli_[prime].q, log_n_);
-      for (Word& word : words) word = to_montgomery(word, moduli_[prime].q);
+    if (first_twiddles_[prime] == 0) {
+      const std::vector<Word> roots = twiddle_table(moduli_[prime].q, log_n_);
+      std::vector<Word> words(roots.size());
+      for (size_t i = 0; i < roots.size(); ++i) {
+        words[twiddle_place(i)] = shoup_companion(roots[i], moduli_[prime].q);
+      }
       stream_.upload(table, words.data(), words.size() * sizeof(Word));
-      has_twiddles_[prime] = true;
+      first_twiddles_[prime] = roots[1];
     }
     return table;
   }
 
-  TransformJob transform_job(const Transform& limb) {
-    const Modulus& m = moduli_[limb.prime];
-    return {limb.in, limb.out, twiddles(limb.prime), nullptr, m, to_montgomery(limb.factor, m.q),
-            0};
+  const Slot* slot_twiddles(const Embedding& embedding) {
+    if (!slot_twiddles_) {
+      std::vector<Slot> table(size_t{1} << (log_n_ - 1));
+      for (size_t i = 0; i < table.size(); ++i)
+        table[i] = {embedding.cosines[i], embedding.sines[i]};
+      slot_twiddles_ = allocate_device_memory(table.size() * sizeof(Slot));
+      stream_.upload(slot_twiddles_.get(), table.data(), table.size() * sizeof(Slot));
+    }
+    return reinterpret_cast<const Slot*>(slot_twiddles_.get());
   }
 
-  // The targets from `first` on, with their part of the matrix appended to `columns`.
-  ConversionGroup conversion_group(const Conversion& conversion, size_t first,
-                                   std::vector<ConversionColumn>& columns) const {
-    const size_t sources = conversion.sources.size(), start = columns.size();
-    for (const auto& [limb, weight] : conversion.sources) columns.push_back({{}, limb, weight});
-    columns.emplace_back();
-    ConversionGroup group{{}, static_cast<int>(start), static_cast<int>(sources)};
-    for (size_t t = 0; t < kGroupTargets && first + t < conversion.targets.size(); ++t) {
-      const Conversion::Target& target = conversion.targets[first + t];
-      group.targets[t] = {target.out, moduli_[target.prime]};
-      const Word* row = &conversion.matrix[(first + t) * (sources + 1)];
-      for (size_t s = 0; s <= sources; ++s) columns[start + s].entries[t] = row[s];
-    }
-    return group;
+  TransformJob transform_job(const Transform& limb) {
+    const Word q = moduli_[limb.prime].q;
+    return {limb.in, limb.out, twiddles(limb.prime), q, -q, shoup(limb.factor, q), {}, nullptr};
+  }
+
+  static void add_transforms(Launches& launches, decltype(launch_ntt)* launch, int log_size,
+                             const std::vector<TransformJob>& jobs) {
+    launches.add([=, table = launches.place(jobs)](cudaStream_t stream, std::byte* base) {
+      launch(stream, log_size, table(base));
+    });
+  }
+
+  // A key product's last terms are its digits, which are what it shares with its neighbours.
+  SumJob sum_job(const Products::Sum& sum, const std::vector<Products::Term>& terms) const {
+    const Modulus& m = moduli_[sum.prime];
+    const Word galois = sum.term_count > 0 ? terms[sum.first_term + sum.term_count - 1].galois : 1;
+    return {sum.out,
+            sum.first_term,
+            sum.term_count,
+            shoup(sum.factor, m.q),
+            shoup(to_montgomery(sum.factor, m.q), m.q),
+            m.q,
+            m.r,
+            montgomery_inverse(galois)};
+  }
+
+  // Makes the launches that `prepare` adds, unless they are for a graph.
+  template <class Prepare>
+  void submit(Prepare prepare) {
+    const DeviceScope scope(device_);
+    if (captured_) return prepare(*captured_);
+    Launches launches;
+    prepare(launches);
+    launches.launch(stream_, send(launches));
   }
 
   // Uploads a call's tables in one copy. Every call uses the same memory: the stream runs in order.
-  template <class... Rows>
-  std::tuple<Table<Rows>...> send(const std::vector<Rows>&... tables) {
-    const auto padded = [](const auto& rows) {
-      return (rows.size() * sizeof rows[0] + kTableAlignment - 1) & -kTableAlignment;
-    };
-    packed_.resize((padded(tables) + ...));
-    if (packed_.size() > table_bytes_) {
-      const size_t bytes = std::max(2 * packed_.size(), kFirstTableBytes);
+  std::byte* send(const Launches& launches) {
+    if (launches.bytes() > table_bytes_) {
+      const size_t bytes = std::max(2 * launches.bytes(), kFirstTableBytes);
       stream_.synchronize();
       tables_ = allocate_device_memory(bytes);
       table_bytes_ = bytes;
     }
-    size_t end = 0;
-    const auto pack = [&](const auto& rows) {
-      if (!rows.empty()) std::memcpy(&packed_[end], rows.data(), rows.size() * sizeof rows[0]);
-      return tables_.get() + std::exchange(end, end + padded(rows));
-    };
-    const std::tuple<Table<Rows>...> sent{
-        Table<Rows>{reinterpret_cast<const Rows*>(pack(tables)), tables.size()}...};
-    stream_.upload(tables_.get(), packed_.data(), packed_.size());
-    return sent;
+    launches.upload(stream_, tables_.get());
+    return tables_.get();
+  }
+
+  // The best of a few runs, since the first also loads the kernel.
+  double seconds(const Launches& launches) {
+    std::byte* tables = send(launches);
+    const std::unique_ptr<Clock> timer = clock();
+    timer->mark();
+    for (int trial = 0; trial < kTrials; ++trial) {
+      launches.launch(stream_, tables);
+      timer->mark();
+    }
+    const std::vector<double>& marks = timer->read();
+    double best = marks[1] - marks[0];
+    for (int trial = 1; trial < kTrials; ++trial)
+      best = std::min(best, marks[trial + 1] - marks[trial]);
+    return best;
   }
 
   const int log_n_, device_;
   const std::string name_;
   std::vector<Modulus> moduli_;
-  DeviceMemory twiddles_, tables_;
-  std::vector<bool> has_twiddles_;
+  DeviceMemory twiddles_, slot_twiddles_, tables_;
+  std::vector<Word> first_twiddles_;  // Zero until the prime's table has been made.
   size_t table_bytes_ = 0;
-  std::vector<std::byte> packed_;
+  const Converter converter_;
+  Launches* captured_ = nullptr;
   Stream stream_;  // Last, so that its work ends before the memory above is freed.
 };
 

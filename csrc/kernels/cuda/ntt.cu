@@ -20,25 +20,52 @@ __host__ __device__ constexpr int log_tile(int log_size) {
   return log_size < kLogTile ? log_size : kLogTile;
 }
 
-// The stage that splits 16 words into 2^kDepth groups, each with its own twiddle.
+// The twiddles of the stage that splits 16 words into 2^kDepth groups.
+template <int kDepth>
+__device__ __forceinline__ Run<1 << kDepth> companions(const TransformJob& job, Word root) {
+  const Word* first = global(job.twiddles) + twiddle_place(root << kDepth);
+  if constexpr (kDepth < 3) {
+    return Run<1 << kDepth>::load(first);
+  } else {
+    const auto low = Run<4>::load(first), high = Run<4>::load(first + twiddle_place(4));
+    return {low[0], low[1], low[2], low[3], high[0], high[1], high[2], high[3]};
+  }
+}
+
+// Going forward, words that are below 2q already are `reduced`.
 template <Direction kDirection, int kDepth>
-__device__ __forceinline__ void stage(Words& v, const TransformJob& job, Word root) {
+__device__ __forceinline__ void stage(Words& v, const TransformJob& job, Word root,
+                                      bool reduced = false) {
   constexpr int kGroups = 1 << kDepth, kSpan = kWords / 2 >> kDepth;
-  const Modulus& m = job.modulus;
-  const auto twiddles = Run<kGroups>::load(global(job.twiddles) + (root << kDepth));
+  const Word two_q = 2 * job.q;
+  const auto table = companions<kDepth>(job, root);
 #pragma unroll
   for (int i = 0; i < kWords / 2; ++i) {
     const int group = i / kSpan;
+    const Word companion = table[kDirection == kForward ? group : kGroups - 1 - group];
+    const Factor twiddle{__umulhi(companion, job.q) + 1, companion};
     Word &x = v[i + group * kSpan], &y = v[i + group * kSpan + kSpan];
     if (kDirection == kForward) {
-      const Word left = reduce_once(x, 2 * m.q), right = multiply(y, twiddles[group], m);
+      const Word left = reduced ? x : reduce_once(x, two_q);
+      const Word right = multiply(y, twiddle, job.minus_q);
       x = left + right;
-      y = left - right + 2 * m.q;
+      y = left - right + two_q;
     } else {
-      const Word difference = y - x + 2 * m.q;
-      x = reduce_once(x + y, 2 * m.q);
-      y = multiply(difference, twiddles[kGroups - 1 - group], m);
+      const Word difference = y - x + two_q;
+      x = reduce_once(x + y, two_q);
+      y = multiply(difference, twiddle, job.minus_q);
     }
+  }
+}
+
+// The inverse's last stage, with the factor, down to residues.
+__device__ __forceinline__ void scaling_stage(Words& v, const TransformJob& job) {
+#pragma unroll
+  for (int i = 0; i < kWords / 2; ++i) {
+    Word &x = v[i], &y = v[i + kWords / 2];
+    const Word difference = y - x + 2 * job.q;
+    x = reduce_once(multiply(x + y, job.factor, job.minus_q), job.q);
+    y = reduce_once(multiply(difference, job.second_factor, job.minus_q), job.q);
   }
 }
 
@@ -100,7 +127,8 @@ __global__ void __launch_bounds__(kMaxThreads) ntt_columns(const TransformJob* j
   const TransformJob job = jobs[job_index(Tile::kLogTiles)];
   Words v;
   gather(v, global(job.in) + tile.outer, 1 << Tile::kOuterBit);
-  four_stages<kForward>(v, job, kLogSize, 0, Tile::kOuterBit);
+  stage<kForward, 0>(v, job, 1, true);
+  four_stages<kForward>(v, job, kLogSize, 0, Tile::kOuterBit, 1);
   if (Tile::kLogTiles == 0) {
     scatter(v, global(job.out) + tile.outer, 1 << Tile::kOuterBit);
   } else {
@@ -129,9 +157,8 @@ __global__ void __launch_bounds__(kMaxThreads) inverse_ntt_columns(const Transfo
     __syncthreads();
     gather(v, shared + tile.outer_slot, Tile::kOuterStride);
   }
-  four_stages<kInverse>(v, job, kLogSize, 0, Tile::kOuterBit);
-#pragma unroll
-  for (Word& word : v) word = reduce_once(multiply(word, job.factor, job.modulus), job.modulus.q);
+  four_stages<kInverse>(v, job, kLogSize, 0, Tile::kOuterBit, 1);
+  scaling_stage(v, job);
   scatter(v, global(job.out) + tile.outer, 1 << Tile::kOuterBit);
 }
 
@@ -175,20 +202,30 @@ __global__ void __launch_bounds__(kMaxThreads) ntt_rows(const TransformJob* jobs
   __shared__ Square::Shared shared;
   const Square square(shared, log_size);
   const TransformJob job = jobs[job_index(log_size - log_tile(log_size))];
-  const Modulus& m = job.modulus;
   const Word first = square.start + square.lane;
-  Words v, addend = {};
+  Words v;
   gather(v, global(job.out) + first, kWords);
   four_stages<kForward>(v, job, log_size, first, 4, square.skipped);
   square.columns_to_lines(v);
   four_stages<kForward>(v, job, log_size, square.start + square.lane * kWords, 0);
   square.lines_to_columns(v);
-  if (job.addend) gather(addend, global(job.addend) + first, kWords);
+  if (job.factor.value == 1) {
 #pragma unroll
-  for (int j = 0; j < kWords; ++j) {
-    const uint64_t sum = uint64_t{v[j]} * job.factor + uint64_t{addend[j]} * job.addend_factor;
-    v[j] = reduce_once(reduce_once(divide_by_r(sum, m), 2 * m.q), m.q);  // The sum is below 5q^2.
+    for (Word& word : v) word = reduce_once(word, 2 * job.q);
+  } else {
+#pragma unroll
+    for (Word& word : v) word = multiply(word, job.factor, job.minus_q);
   }
+  if (job.addend) {
+    Words addend;
+    gather(addend, global(job.addend) + first, kWords);
+#pragma unroll
+    for (int j = 0; j < kWords; ++j) {
+      v[j] = reduce_once(v[j] + multiply(addend[j], job.second_factor, job.minus_q), 2 * job.q);
+    }
+  }
+#pragma unroll
+  for (Word& word : v) word = reduce_once(word, job.q);
   scatter(v, global(job.out) + first, kWords);
 }
 

@@ -48,6 +48,12 @@ DeviceMemory allocate_device_memory(size_t bytes) {
   return DeviceMemory(static_cast<std::byte*>(memory));
 }
 
+PinnedMemory allocate_pinned_memory(size_t bytes) {
+  void* memory;
+  check(cudaMallocHost(&memory, bytes));
+  return PinnedMemory(static_cast<std::byte*>(memory));
+}
+
 Event make_event() {
   cudaEvent_t event;
   check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
@@ -62,14 +68,16 @@ OwnedStream make_stream() {
 
 Stream::Stream() {
   for (Segment& segment : segments_) {
-    void* memory;
-    check(cudaMallocHost(&memory, kSegmentBytes));
-    segment.memory.reset(static_cast<std::byte*>(memory));
+    segment.memory = allocate_pinned_memory(kSegmentBytes);
     segment.drained = make_event();
   }
 }
 
-Stream::~Stream() { cudaStreamSynchronize(*this); }
+Stream::~Stream() {
+  // A secret may have passed through. If the call fails, the memory may be gone with the context.
+  if (cudaStreamSynchronize(*this) != cudaSuccess) return;
+  for (Segment& segment : segments_) std::memset(segment.memory.get(), 0, kSegmentBytes);
+}
 
 void Stream::upload(void* to, const void* host, size_t bytes) {
   for (size_t done = 0, count; done < bytes; done += count, used_ += count) {

@@ -41,6 +41,9 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<kDestroy>>;
 using DeviceMemory = Owned<std::byte*, cudaFree>;
 DeviceMemory allocate_device_memory(size_t bytes);
 
+using PinnedMemory = Owned<std::byte*, cudaFreeHost>;
+PinnedMemory allocate_pinned_memory(size_t bytes);
+
 using Event = Owned<cudaEvent_t, cudaEventDestroy>;
 Event make_event();
 
@@ -71,7 +74,7 @@ class Stream {
   // Uploads pass through a ring of pinned memory: one from pageable memory may drain the stream.
   static constexpr size_t kSegmentBytes = size_t{2} << 20;
   struct Segment {
-    Owned<std::byte*, cudaFreeHost> memory;
+    PinnedMemory memory;
     Event drained;
   };
 
