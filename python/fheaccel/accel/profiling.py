@@ -167,6 +167,10 @@ def profile() -> Iterator[Profile]:
         recordings.clear()  # They would keep their rings' memory.
 
 
+def is_recording() -> bool:
+    return _recordings.get() is not None
+
+
 @contextmanager
 def recording(ring: native.Ring, rank: int, ranks: int) -> Iterator[Callable[[str], None]]:
     """Around an engine's work. What it yields begins a step."""

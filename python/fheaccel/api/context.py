@@ -54,6 +54,7 @@ class Context(Engine):
             needed += (DEFAULT_BUDGET * params.slots >> 15) // peers.size
         seat = take_seat(peers, device, threads, needed, "the keys")
         super().__init__(startup.evaluator(seat, shares), peers, label)
+        self._allow_replays(min(DEFAULT_BUDGET, (seat.room - needed) // 2))
 
     def synchronize(self) -> None:
         """Waits for the work that has been started; on a GPU, operations return before it ends."""

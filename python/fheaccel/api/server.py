@@ -90,6 +90,8 @@ class Server(Engine):
             ev.switcher.can_leave,
         )
         peers.together(call, ev.switcher.load_keys)
+        if not ev.switcher.residency:  # A graph holds all its keys and plaintexts.
+            self._allow_replays((spare - weight_bytes) // 2)
 
     def __call__(
         self, inputs: EncryptedBatch | None, *, progress: Progress | None = None
@@ -100,6 +102,10 @@ class Server(Engine):
         rounds = [samples[first : first + width] for first in range(0, len(samples), width)]
         steps, elapsed = self._program._placement.steps, self._program._needs().elapsed
         results: list[Ports] = []
+        # A lone run that is being watched goes step by step, as its progress says.
+        run = execute if progress and len(rounds) == 1 else self._replays.execute
+        if run is execute:
+            self._replays.forget()
 
         def observe(index: int, values: Mapping[int, Value]) -> None:
             begin_step(steps[index].node.name)
@@ -113,7 +119,7 @@ class Server(Engine):
                     ev, own = self._evaluator.on(team), self._peers.rank in team
                     operands = [[self._scatter(x, team) for x in port] for port in sample]
                     watch = observe if own else lambda *_: None
-                    held.append((execute(ev, self._program._placement, operands, watch), team))
+                    held.append((run(ev, self._program._placement, operands, watch), team))
                 begin_step("gather")
                 whole = iter(self._gather([(x, t) for ports, t in held for p in ports for x in p]))
                 results += [[[next(whole) for _ in port] for port in ports] for ports, _ in held]
