@@ -89,10 +89,10 @@ class Client:
         """
         if not remote:
             devices.choose_device("auto", self.spec._peak_bytes, "the program")
-        made = self._key._switch_keys(self.spec._keys, progress or no_progress)
+        made = self._key._switch_keys(self.spec._keys, progress or no_progress, "auto")
         return EvaluationKeys(self.spec.params, self._key._secret_id, made, None, self.spec._ranks)
 
-    def _keys_on_demand(self, progress: Progress) -> EvaluationKeys:
+    def _keys_on_demand(self, progress: Progress, device: str = "cpu") -> EvaluationKeys:
         """For a Server in this process, which asks for just those it uses, one at a time."""
         spec, key = self.spec, self._key
 
@@ -101,7 +101,7 @@ class Client:
                 pass
 
             def _supply(self, plan: keys.KeyPlan) -> Iterator[tuple[str, keys.SwitchKey]]:
-                return key._make_keys(plan, progress)
+                return key._make_keys(plan, progress, device)
 
         return OnDemand(spec.params, key._secret_id, {}, None, spec._ranks)
 

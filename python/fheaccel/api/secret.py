@@ -22,7 +22,7 @@ from fheaccel.api.values import (
     require_type,
     require_within,
 )
-from fheaccel.core import devices, keys, rlwe
+from fheaccel.core import devices, keygen, keys, rlwe
 from fheaccel.core.arrays import Array, next_power_of_two
 from fheaccel.core.errors import InputError, RangeError
 from fheaccel.core.params import Params
@@ -93,16 +93,18 @@ class SecretKey:
         made = self._switch_keys(general_plan(self.params, steps, ranks), no_progress)
         return EvaluationKeys(self.params, self._secret_id, made, steps, ranks)
 
-    def _switch_keys(self, plan: keys.KeyPlan, progress: Progress) -> dict[str, keys.SwitchKey]:
+    def _switch_keys(
+        self, plan: keys.KeyPlan, progress: Progress, device: str = "cpu"
+    ) -> dict[str, keys.SwitchKey]:
         total = keys.stored_bytes(plan.values(), self.params.log_n)
         devices.require_memory("cpu", total, "the keys")
-        return dict(self._make_keys(plan, progress))
+        return dict(self._make_keys(plan, progress, device))
 
     def _make_keys(
-        self, plan: keys.KeyPlan, progress: Progress
+        self, plan: keys.KeyPlan, progress: Progress, device: str
     ) -> Iterator[tuple[str, keys.SwitchKey]]:
         done, total = 0, keys.stored_bytes(plan.values(), self.params.log_n)
-        for count, (name, key) in enumerate(self._secret.switch_keys(plan), 1):
+        for count, (name, key) in enumerate(keygen.switch_keys(self._secret, plan, device), 1):
             done += keys.stored_bytes([key.shape], self.params.log_n)
             progress(done / total, f"key {count} of {len(plan)}")
             yield name, key

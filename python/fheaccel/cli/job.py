@@ -61,7 +61,7 @@ class Job:
             if checkpoint:
                 keys = recall("keys", lambda: client.evaluation_keys(progress=progress))
             else:
-                keys = client._keys_on_demand(progress)
+                keys = client._keys_on_demand(progress, self._options[0])
             server = self._server(program, keys)
         del keys
         key_seconds = time.perf_counter() - start

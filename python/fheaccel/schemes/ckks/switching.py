@@ -12,6 +12,7 @@ from fheaccel.core.chain import Basis
 from fheaccel.core.dataflows import Flow
 from fheaccel.core.teams import Team
 from fheaccel.schemes.ckks.residency import Residence
+from fheaccel.schemes.ckks.streaming import streamed
 
 Sums: TypeAlias = Sequence[Sequence[Term]]
 # An operand, the key to switch it with, and the result that it goes to.
@@ -50,6 +51,8 @@ class Switcher:
                 self._key(name)
             elif self.residency[name] is Residence.SEEDED:
                 self._stored[name] = key.detached(self.ring)
+        away = {n: self._stored[n] for n, r in self.residency.items() if r is Residence.AWAY}
+        self._stored.update(streamed(self.ring, away, self.link.size if self.link else 1))
 
     def can_leave(self, name: str) -> bool:
         """Whether a key would take none of the device's memory where it is now."""

@@ -1,0 +1,38 @@
+"""Where evaluation keys are made."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fheaccel.core import devices, keys
+from fheaccel.core.errors import DeviceError
+from fheaccel.core.rlwe import Secret
+
+# Fewer bytes of keys are not worth opening a GPU for.
+_LEAST_GPU_BYTES = 256 << 20
+# Twiddles, two secrets and the temporaries of a digit, each over all the primes.
+_WORKING_POLYS = 12
+
+
+def switch_keys(
+    secret: Secret, plan: keys.KeyPlan, device: str
+) -> Iterator[tuple[str, keys.SwitchKey]]:
+    """In the host's memory, wherever they are made.
+
+    On a GPU the secret has a ring of its own, which nothing that is returned refers to, and whose
+    memory is wiped when the last key has been made.
+    """
+    chain = secret.chain
+    if device != "cpu" and keys.stored_bytes(plan.values(), chain.log_n) >= _LEAST_GPU_BYTES:
+        digits = max(len(shape.digits) for shape in plan.values())
+        needed = (_WORKING_POLYS + 2 * digits) * len(chain.primes) * 4 << chain.log_n
+        try:
+            chosen = devices.choose_device(device, needed, "making the keys")
+        except DeviceError:  # The CPU can make them as well.
+            chosen = "cpu"
+        if chosen != "cpu":
+            secret_there = Secret(chain, devices.make_ring(chain, chosen, 1), secret.coefficients)
+            for name, key in secret_there.switch_keys(plan):
+                yield name, key.detached(secret.ring)
+            return
+    yield from secret.switch_keys(plan)
