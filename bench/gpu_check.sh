@@ -7,7 +7,8 @@
 #   compare                             CUDA against Python integers and the CPU
 #   memcheck racecheck synccheck initcheck      the kernel tests under compute-sanitizer
 #   nccl                                several ranks, on all the GPUs or sharing the only one
-#   bench                               python -m bench --device cuda, but for the next stage's part
+#   bench                               python -m bench --device cuda, but for the last stage's part
+#   choices                             graphs, tensor cores, streamed keys and more, on and off
 #   chips                               the chips' kernel dataflows, timed beside the default ones
 #
 # PYTHON names the interpreter, which must have the build, run and test requirements already.
@@ -15,7 +16,7 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-all_stages=(build compare memcheck racecheck synccheck initcheck nccl bench chips)
+all_stages=(build compare memcheck racecheck synccheck initcheck nccl bench choices chips)
 python=${PYTHON:-python3}
 site=$PWD/build/gpu_check/site
 logs=${OUT:-build/gpu_check/logs}
@@ -69,19 +70,23 @@ run_stage() {
       FHEACCEL_CUDA=1 limited "$python" -m pip install --no-build-isolation --no-deps --no-index \
         --upgrade --target "$site" .
       ;;
-    compare) limited "$python" -m pytest -m "" --durations=5 tests/test_cuda.py ;;
+    compare) limited "$python" -m pytest -m "" --durations=5 tests/test_cuda*.py ;;
     nccl)
       require_nccl
       FHEACCEL_TEST_DEVICE=cuda limited "$python" -m pytest -m "" tests/test_ranks.py
       limited "$python" -m bench.scaling --device cuda
       ;;
     bench) limited "$python" -m bench --device cuda kernels operations bootstrap resnet20 ;;
+    choices) limited "$python" -m bench.gpu ;;
     chips) limited "$python" -m bench --device cuda chips ;;
     *)
       command -v compute-sanitizer || fail "put the CUDA toolkit's compute-sanitizer on PATH"
       FHEACCEL_TEST_DEVICE=cuda limited compute-sanitizer --tool "$1" --error-exitcode 1 \
         "$python" -m pytest -q tests/test_kernels.py tests/test_chip_kernels.py \
         -k "cuda or (chip and (integers or substitute or rescaling))"
+      # Both of the conversion's kernels, and the encoder's.
+      limited compute-sanitizer --tool "$1" --error-exitcode 1 \
+        "$python" -m pytest -q tests/test_cuda.py -k "every_width or encoding"
       ;;
   esac
 }

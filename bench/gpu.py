@@ -1,0 +1,122 @@
+"""Times each of the GPU's choices beside its alternative, and checks that the bits stay the same.
+
+    python -m bench.gpu [--small]
+
+--small takes a toy ring and program, to try the command itself.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TypeAlias
+from unittest.mock import patch
+
+import numpy as np
+
+import fheaccel as fa
+from bench.measurement import best_of, hardware
+from fheaccel import _native as native
+from fheaccel.api.replays import Replays
+from fheaccel.api.values import no_progress
+from fheaccel.core import devices, keygen
+from fheaccel.core.arrays import Array
+from fheaccel.core.digest import digest
+from fheaccel.models import programs
+from fheaccel.schemes.ckks import residency
+
+Rows: TypeAlias = Iterator[tuple[str, float]]
+
+
+class _Comparison:
+    """Variants of one job, which must all give the first one's result."""
+
+    def __init__(self) -> None:
+        self._expected: str | None = None
+
+    def seconds(self, engine: fa.Context | fa.Server, run: Callable[[], object]) -> float:
+        seconds, result = best_of(3, run, engine._evaluator.ring.synchronize)
+        found = digest(result.cpu() if isinstance(result, fa.Ciphertext) else result)
+        if found != (self._expected or found):
+            sys.exit("a variant gave other bits")
+        self._expected = found
+        return seconds
+
+
+def bootstraps(params: fa.Params) -> Rows:
+    secret, comparison = fa.SecretKey(params), _Comparison()
+    keys = secret.evaluation_keys()
+    values = np.random.default_rng(0).uniform(-0.7, 0.7, 2 * params.slots).view(complex)
+    fresh = secret.encrypt(values)
+    for conversion in ("plain", "tensor", "timed"):
+        try:
+            with patch.dict(os.environ, FHEACCEL_CONVERSION=conversion):
+                context = fa.Context(keys, "cuda")
+        except fa.FheError as error:
+            print(f"Left out: {error}", file=sys.stderr)
+            continue
+        x = fresh.to(context)
+        while x.level > 0:
+            x = x * np.ones(len(values))
+        yield f"bootstrap, graph, {conversion} conversion", comparison.seconds(context, x.bootstrap)
+    context._replays = Replays(context._evaluator.ring)
+    yield "bootstrap, call by call", comparison.seconds(context, x.bootstrap)
+
+
+def encoding(params: fa.Params) -> Rows:
+    chain = params._chain
+    basis = chain.basis(params._levels[-1].bits)
+    rows = np.random.default_rng(0).uniform(-1, 1, (16, params.slots)).astype(complex)
+    for device in ("cuda:0", "cpu"):
+        ring = devices.make_ring(chain, device, None)
+        seconds, _ = best_of(
+            3, partial(native.encode, ring, basis, rows, 2.0**40), ring.synchronize
+        )
+        yield f"encoding a plaintext, {device}", seconds / len(rows)
+
+
+def serving(program: fa.Program, inputs: Array) -> Rows:
+    client, comparison = fa.Client(program.spec, insecure=True), _Comparison()
+    for device in ("cpu", "cuda"):
+        make = partial(client._key._switch_keys, program.spec._keys, no_progress, device)
+        with patch.object(keygen, "_LEAST_GPU_BYTES", 0):
+            yield f"the program's keys, {device}", best_of(1, make, lambda: None)[0]
+    keys, x = client.evaluation_keys(), client.encrypt(inputs)
+    server = fa.Server(program, keys, "cuda")
+    yield "the program, graph", comparison.seconds(server, partial(server, x))
+    if not server._replays._extra_bytes():
+        sys.exit("the program was not captured; use a GPU with more free memory")
+    server._replays = Replays(server._evaluator.ring)
+    yield "the program, call by call", comparison.seconds(server, partial(server, x))
+    del server
+    away = dict.fromkeys(program.spec._keys, residency.Residence.AWAY)
+    with patch.object(residency, "choose", return_value=away):
+        server = fa.Server(program, keys, "cuda")
+    yield "the program, all keys streamed", comparison.seconds(server, partial(server, x))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
+    parser.add_argument("--small", action="store_true")
+    if parser.parse_args().small:
+        params = fa.Params.ckks(2, log_n=10, bootstrap=True, insecure=True)
+        inputs = np.linspace(-1, 1, 8)[None]
+        program = fa.compile(lambda x: (x.rotate(1) * x).rotate(2), inputs, params=params)
+    else:
+        params, program = fa.Params.ckks(14, bootstrap=True), programs.resnet20()
+        inputs = np.random.default_rng(0).uniform(-1, 1, (1, 3, 32, 32))
+    devices.choose_device("cuda", 0, "the benchmark")
+    print(f"{hardware('cuda:0')}, N = 2^{params.log_n}\n\n| | Time, ms |\n| --- | --- |")
+    for rows in (bootstraps(params), encoding(params), serving(program, inputs)):
+        for name, seconds in rows:
+            print(f"| {name} | {1e3 * seconds:.3f} |", flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except fa.FheError as error:
+        sys.exit(f"bench: {error}")
