@@ -163,7 +163,10 @@ def link_program(tmp_path_factory):
     program, csrc = tmp_path_factory.mktemp("nccl") / "link", TESTS.parent / "csrc"
     sources = [TESTS / "nccl_link.cpp", csrc / "kernels/twiddles.cpp"]
     sources += [*csrc.glob("kernels/cuda/*.cpp"), *csrc.glob("kernels/cuda/*.cu")]
-    sources += [csrc / f"runtime/{name}.cpp" for name in ("nccl", "nccl_library", "pool", "ring")]
+    sources.remove(csrc / "kernels/cuda/tensor_convert.cu")  # As in a build without CUTLASS.
+    sources.append(csrc / "kernels/trace/trace_backend.cpp")
+    runtime = "nccl", "nccl_library", "pool", "record", "replay", "ring"
+    sources += [csrc / f"runtime/{name}.cpp" for name in runtime]
     flags = ["-std=c++17", "--cudart=shared", "-gencode=arch=compute_80,code=compute_80", "-w"]
     subprocess.run(["nvcc", *flags, f"-I{csrc}", *sources, "-o", program], check=True)
     return program
