@@ -24,7 +24,7 @@ import numpy as np
 import fheaccel as fa
 from fheaccel import _native as native
 from fheaccel.api.replays import Circuit
-from fheaccel.schemes.ckks.evaluator import Value
+from fheaccel.schemes.evaluation.evaluator import Value
 
 _ROOT = Path(__file__).parents[1]
 _OPERATIONS: dict[str, Callable[[fa.Ciphertext], fa.Ciphertext]] = {

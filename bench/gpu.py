@@ -26,7 +26,7 @@ from fheaccel.core import devices, keygen
 from fheaccel.core.arrays import Array
 from fheaccel.core.digest import digest
 from fheaccel.models import programs
-from fheaccel.schemes.ckks import residency
+from fheaccel.schemes.evaluation import residency
 
 Rows: TypeAlias = Iterator[tuple[str, float]]
 

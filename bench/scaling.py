@@ -27,8 +27,8 @@ from fheaccel.compiler import graph, operations
 from fheaccel.core import keys
 from fheaccel.core.dataflows import Policy
 from fheaccel.core.ranks.seating import take_seat
-from fheaccel.schemes.ckks.evaluator import Value
-from fheaccel.schemes.ckks.recorder import Ledger, Recorder
+from fheaccel.schemes.evaluation.evaluator import Value
+from fheaccel.schemes.evaluation.recorder import Ledger, Recorder
 
 _DEPTH = 14
 _ALONE = "one device"

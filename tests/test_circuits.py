@@ -9,12 +9,12 @@ from fheaccel.circuits import approximations, linear, polynomial
 from fheaccel.circuits.bootstrap.dft import Stages
 from fheaccel.compiler.matrix import Factor, FactoredMatrix
 from fheaccel.core import devices
-from fheaccel.schemes.ckks import plaintexts
-from fheaccel.schemes.ckks.encrypted import EncryptedEvaluator, moved
-from fheaccel.schemes.ckks.evaluator import Value
-from fheaccel.schemes.ckks.recorder import Recorder
 from fheaccel.schemes.ckks.simulator import Simulator
-from fheaccel.schemes.ckks.switching import Switcher
+from fheaccel.schemes.evaluation import plaintexts
+from fheaccel.schemes.evaluation.encrypted import EncryptedEvaluator, moved
+from fheaccel.schemes.evaluation.evaluator import Value
+from fheaccel.schemes.evaluation.recorder import Recorder
+from fheaccel.schemes.evaluation.switching import Switcher
 
 
 @pytest.fixture(params=["encrypted", "simulated"])

@@ -14,7 +14,7 @@ from fheaccel.api import server as servers
 from fheaccel.compiler import operations
 from fheaccel.core import devices, keygen
 from fheaccel.core.ranks.seating import Seat
-from fheaccel.schemes.ckks import streaming
+from fheaccel.schemes.evaluation import streaming
 from test_cuda import on_a_gpu, pytestmark, run_python, same_bits, virtual_gpu
 from test_kernels import FEW, PRIMES, SEED
 
@@ -98,7 +98,7 @@ def test_a_capture_that_runs_out_of_memory_gives_it_back():
     script = """if True:
         from test_cuda import *
         from fheaccel.api.replays import Replays
-        from fheaccel.schemes.ckks.evaluator import Value
+        from fheaccel.schemes.evaluation.evaluator import Value
         ring = Ring.cuda(16, PRIMES, 0)
         x = native.sample_uniform(ring, FEW, SEED, 0)
         def circuit(inputs):

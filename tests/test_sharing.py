@@ -10,7 +10,7 @@ from fheaccel.api import server as servers
 from fheaccel.compiler import operations
 from fheaccel.compiler.placement import total_depth
 from fheaccel.core.ranks.seating import Seat
-from fheaccel.schemes.ckks.residency import Residence
+from fheaccel.schemes.evaluation.residency import Residence
 
 SHALLOW = fa.Params.ckks(4, log_n=10, insecure=True)
 DEEP = fa.Params.ckks(14, log_n=10, max_value=2**10, bootstrap=True, insecure=True)

@@ -15,7 +15,7 @@ import numpy as np
 from fheaccel.accel.chip import Chip
 from fheaccel.accel.tracks import COLLECTIVES, Track
 from fheaccel.core.arrays import Array
-from fheaccel.schemes.ckks.traced import ONCE
+from fheaccel.schemes.evaluation.traced import ONCE
 
 MEMORY, LINK = "memory", "link"
 

@@ -17,9 +17,9 @@ from fheaccel.compiler.placement import Placement, Step
 from fheaccel.core.dataflows import Policy
 from fheaccel.core.params import Params
 from fheaccel.core.teams import Team
-from fheaccel.schemes.ckks.evaluator import Move, Value
-from fheaccel.schemes.ckks.recorder import Recorder
-from fheaccel.schemes.ckks.traced import TracedEvaluator, Witness
+from fheaccel.schemes.evaluation.evaluator import Move, Value
+from fheaccel.schemes.evaluation.recorder import Recorder
+from fheaccel.schemes.evaluation.traced import TracedEvaluator, Witness
 
 Circuit: TypeAlias = Callable[[TracedEvaluator, list[Value]], Sequence[Value]]
 

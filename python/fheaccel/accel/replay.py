@@ -21,8 +21,8 @@ from fheaccel.core import devices, keys
 from fheaccel.core.arrays import Array
 from fheaccel.core.errors import ChipError
 from fheaccel.core.params import Params
-from fheaccel.schemes.ckks.evaluator import Value
-from fheaccel.schemes.ckks.traced import Witness
+from fheaccel.schemes.evaluation.evaluator import Value
+from fheaccel.schemes.evaluation.traced import Witness
 
 
 def replay(

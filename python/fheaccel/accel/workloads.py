@@ -21,9 +21,9 @@ from fheaccel.core.chain import MAIN_BITS
 from fheaccel.core.dataflows import Policy
 from fheaccel.core.errors import ChipError, CompileError, InputError
 from fheaccel.core.params import MAX_DEPTH, Params
-from fheaccel.schemes.ckks.evaluator import Evaluator, Value
-from fheaccel.schemes.ckks.recorder import Recorder
-from fheaccel.schemes.ckks.traced import TracedEvaluator
+from fheaccel.schemes.evaluation.evaluator import Evaluator, Value
+from fheaccel.schemes.evaluation.recorder import Recorder
+from fheaccel.schemes.evaluation.traced import TracedEvaluator
 
 # Without a chip's own parameters, those of the benchmarks.
 _OWN_LEVELS, _OWN_LEVELS_LEFT, _OWN_LOG_N = 25, 14, 16

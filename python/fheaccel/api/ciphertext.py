@@ -18,7 +18,7 @@ from fheaccel.compiler.simulation import BOOTSTRAP_SLACK
 from fheaccel.core.digest import digest
 from fheaccel.core.errors import InputError, LevelError, MismatchError, ParameterError
 from fheaccel.core.params import Params
-from fheaccel.schemes.ckks.evaluator import Value
+from fheaccel.schemes.evaluation.evaluator import Value
 
 if TYPE_CHECKING:
     from fheaccel.api.context import Context

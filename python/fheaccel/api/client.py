@@ -18,7 +18,7 @@ from fheaccel.core.arrays import Array
 from fheaccel.core.errors import MismatchError, ParameterError
 from fheaccel.core.params import Params
 from fheaccel.schemes.ckks.encoding import encode
-from fheaccel.schemes.ckks.evaluator import Value
+from fheaccel.schemes.evaluation.evaluator import Value
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -11,7 +11,7 @@ from fheaccel.core.devices import DEFAULT_KERNELS
 from fheaccel.core.errors import MismatchError
 from fheaccel.core.keys import parse, stored_bytes
 from fheaccel.core.ranks.seating import take_seat
-from fheaccel.schemes.ckks.plaintexts import DEFAULT_BUDGET
+from fheaccel.schemes.evaluation.plaintexts import DEFAULT_BUDGET
 
 
 class Context(Engine):

@@ -14,8 +14,8 @@ from fheaccel.core import teams
 from fheaccel.core.devices import host_ring
 from fheaccel.core.ranks.peers import Peers
 from fheaccel.core.teams import Team
-from fheaccel.schemes.ckks.encrypted import EncryptedEvaluator, moved
-from fheaccel.schemes.ckks.evaluator import Value
+from fheaccel.schemes.evaluation.encrypted import EncryptedEvaluator, moved
+from fheaccel.schemes.evaluation.evaluator import Value
 
 
 class Engine:

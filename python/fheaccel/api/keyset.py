@@ -14,8 +14,8 @@ from fheaccel.core.devices import format_bytes
 from fheaccel.core.digest import digest
 from fheaccel.core.errors import MismatchError, MissingKeyError
 from fheaccel.core.params import Params
-from fheaccel.schemes.ckks.evaluator import Value
-from fheaccel.schemes.ckks.recorder import Ledger, Recorder
+from fheaccel.schemes.evaluation.evaluator import Value
+from fheaccel.schemes.evaluation.recorder import Ledger, Recorder
 
 
 @dataclass(frozen=True, eq=False, repr=False)

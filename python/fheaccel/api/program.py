@@ -24,8 +24,8 @@ from fheaccel.core.digest import digest
 from fheaccel.core.errors import CompileError, InputError
 from fheaccel.core.params import Params
 from fheaccel.core.security import MAX_LOG_PQ
-from fheaccel.schemes.ckks import residency
-from fheaccel.schemes.ckks.recorder import Ledger
+from fheaccel.schemes.evaluation import residency
+from fheaccel.schemes.evaluation.recorder import Ledger
 
 # Python, PyTorch and the tables of twiddles.
 _PROCESS_BYTES = 600 << 20

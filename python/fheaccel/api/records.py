@@ -25,7 +25,7 @@ from fheaccel.core.arrays import Array
 from fheaccel.core.chain import Basis, Chain, Level
 from fheaccel.core.errors import FheError, InputError
 from fheaccel.core.params import Params
-from fheaccel.schemes.ckks.evaluator import Value
+from fheaccel.schemes.evaluation.evaluator import Value
 
 _PUBLIC = (
     *(Params, SecretKey, PublicKey, EvaluationKeys, Ciphertext),

@@ -14,7 +14,7 @@ from fheaccel.compiler import executor
 from fheaccel.compiler.executor import Observer, Ports
 from fheaccel.compiler.placement import Placement
 from fheaccel.core.errors import DeviceError
-from fheaccel.schemes.ckks.evaluator import Evaluator, Value
+from fheaccel.schemes.evaluation.evaluator import Evaluator, Value
 
 # It makes the same calls whatever the inputs hold, and keeps nothing that it computes from them.
 Circuit: TypeAlias = Callable[[Sequence[Value]], Sequence[Value]]

@@ -27,7 +27,7 @@ from fheaccel.core.arrays import Array, next_power_of_two
 from fheaccel.core.errors import InputError, RangeError
 from fheaccel.core.params import Params
 from fheaccel.schemes.ckks import encoding
-from fheaccel.schemes.ckks.evaluator import Value
+from fheaccel.schemes.evaluation.evaluator import Value
 
 # Noise may take a value that is at its limit this far past it, as a share of the limit.
 _TOLERANCE = 2.0**-6

@@ -21,9 +21,9 @@ from fheaccel.core.devices import DEFAULT_KERNELS
 from fheaccel.core.digest import digest
 from fheaccel.core.errors import MismatchError
 from fheaccel.core.ranks.seating import take_seat
-from fheaccel.schemes.ckks import residency
-from fheaccel.schemes.ckks.evaluator import Value
-from fheaccel.schemes.ckks.plaintexts import Plaintexts
+from fheaccel.schemes.evaluation import residency
+from fheaccel.schemes.evaluation.evaluator import Value
+from fheaccel.schemes.evaluation.plaintexts import Plaintexts
 
 _SNAPSHOTS = 50  # For each sample, at most.
 _HEADROOM = 0.05  # Of the memory, which is left free where seeded keys can make the room.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fheaccel.compiler.executor import Ports
 from fheaccel.core.params import Params
-from fheaccel.schemes.ckks.evaluator import Value
+from fheaccel.schemes.evaluation.evaluator import Value
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,8 +13,8 @@ from fheaccel.core.dataflows import Policy
 from fheaccel.core.errors import MismatchError
 from fheaccel.core.ranks import scatter, seating
 from fheaccel.core.ranks.peers import Peers
-from fheaccel.schemes.ckks.encrypted import EncryptedEvaluator
-from fheaccel.schemes.ckks.switching import Switcher
+from fheaccel.schemes.evaluation.encrypted import EncryptedEvaluator
+from fheaccel.schemes.evaluation.switching import Switcher
 
 MAKE_ONCE = "make them once, then load one file on every rank or pass None on all but rank 0"
 

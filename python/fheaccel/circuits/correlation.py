@@ -18,8 +18,8 @@ import numpy as np
 from fheaccel.circuits import linear
 from fheaccel.core.arrays import Array
 from fheaccel.core.chain import Level
-from fheaccel.schemes.ckks.evaluator import Combination, Evaluator, Schedule, Value
 from fheaccel.schemes.ckks.simulator import Simulator
+from fheaccel.schemes.evaluation.evaluator import Combination, Evaluator, Schedule, Value
 
 # Shifts that share a ModUp and a relinearisation. Each has its own keys.
 _RUN = 8

@@ -9,7 +9,7 @@ import numpy as np
 
 from fheaccel.core.arrays import Array
 from fheaccel.core.chain import Level
-from fheaccel.schemes.ckks.evaluator import Evaluator, GiantStep, Matrix, Schedule, Value
+from fheaccel.schemes.evaluation.evaluator import Evaluator, GiantStep, Matrix, Schedule, Value
 
 # A giant step is a whole key switch, and a baby step only its product. The time of about five
 # baby steps is counted as three, because each of those also needs a key of its own.

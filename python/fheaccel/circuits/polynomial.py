@@ -13,7 +13,7 @@ import numpy as np
 
 from fheaccel.core.arrays import Reals
 from fheaccel.core.chain import Level
-from fheaccel.schemes.ckks.evaluator import Combination, Evaluator, Value
+from fheaccel.schemes.evaluation.evaluator import Combination, Evaluator, Value
 
 
 def depth(coefficients: Reals) -> int:

@@ -10,7 +10,7 @@ from fheaccel.compiler import operations
 from fheaccel.compiler.graph import Input
 from fheaccel.compiler.placement import Placement, Step
 from fheaccel.core.teams import Team
-from fheaccel.schemes.ckks.evaluator import Evaluator, Value
+from fheaccel.schemes.evaluation.evaluator import Evaluator, Value
 
 _T = TypeVar("_T")
 Ports: TypeAlias = Sequence[Sequence[Value]]

@@ -11,8 +11,8 @@ from fheaccel.circuits import bootstrap, correlation, linear, polynomial
 from fheaccel.compiler import graph
 from fheaccel.core.arrays import Plain
 from fheaccel.core.errors import RangeError
-from fheaccel.schemes.ckks.evaluator import Combination, Evaluator, Schedule, Value
 from fheaccel.schemes.ckks.simulator import Simulator
+from fheaccel.schemes.evaluation.evaluator import Combination, Evaluator, Schedule, Value
 
 # Below this, a bootstrap's own noise outweighs what a tighter bound would gain.
 _SMALLEST_BOUND = 2.0**-4

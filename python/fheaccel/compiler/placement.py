@@ -17,8 +17,8 @@ from fheaccel.compiler import operations
 from fheaccel.compiler.graph import Bootstrap, Graph, Input, Linear, Node, Operation, Polynomial
 from fheaccel.core.errors import CompileError
 from fheaccel.core.params import Params
-from fheaccel.schemes.ckks.evaluator import Value
-from fheaccel.schemes.ckks.recorder import Recorder
+from fheaccel.schemes.evaluation.evaluator import Value
+from fheaccel.schemes.evaluation.recorder import Recorder
 
 _BEAM = 64
 _MOST_LIVE_VALUES = 8

@@ -19,8 +19,8 @@ from fheaccel.core.dataflows import Policy
 from fheaccel.core.errors import CompileError, ParameterError
 from fheaccel.core.params import Params
 from fheaccel.core.security import MAX_LOG_PQ
-from fheaccel.schemes.ckks.evaluator import Value
-from fheaccel.schemes.ckks.recorder import Ledger, Recorder
+from fheaccel.schemes.evaluation.evaluator import Value
+from fheaccel.schemes.evaluation.recorder import Ledger, Recorder
 
 # A ReLU and the layer after it.
 _BOOTSTRAP_DEPTH = 14

@@ -13,8 +13,8 @@ from fheaccel.compiler.sharing import sample_at
 from fheaccel.core.arrays import Array
 from fheaccel.core.errors import RangeError
 from fheaccel.core.params import Params
-from fheaccel.schemes.ckks.evaluator import Value
 from fheaccel.schemes.ckks.simulator import Simulator
+from fheaccel.schemes.evaluation.evaluator import Value
 
 # Samples run in groups of about this many slots, which stay in cache.
 _GROUP_SLOTS = 1 << 16

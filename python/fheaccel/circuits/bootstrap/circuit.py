@@ -11,7 +11,7 @@ from fheaccel.core import bootstrap_levels as sizes
 from fheaccel.core.bootstrap_levels import MESSAGE_RATIO, UpperLevels
 from fheaccel.core.chain import Level
 from fheaccel.core.params import Params
-from fheaccel.schemes.ckks.evaluator import Combination, Evaluator, Value
+from fheaccel.schemes.evaluation.evaluator import Combination, Evaluator, Value
 
 ANGLE = 2 * math.pi / MESSAGE_RATIO  # Of a message at its bound.
 # sin(ANGLE * m) / GAIN is m. On [-1, 1] the line nearest to m^3 is 3m/4, so this slope leaves a

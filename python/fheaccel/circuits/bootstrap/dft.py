@@ -15,7 +15,7 @@ import numpy as np
 from fheaccel import _native as native
 from fheaccel.circuits import linear
 from fheaccel.core.arrays import Array
-from fheaccel.schemes.ckks.evaluator import GiantStep, Schedule
+from fheaccel.schemes.evaluation.evaluator import GiantStep, Schedule
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import numpy as np
 from fheaccel.circuits.bootstrap.circuit import ANGLE, GAIN, reduction_levels
 from fheaccel.core.bootstrap_levels import DOUBLE_ANGLES
 from fheaccel.core.chain import Level
-from fheaccel.schemes.ckks.evaluator import Value
 from fheaccel.schemes.ckks.simulator import Simulator
+from fheaccel.schemes.evaluation.evaluator import Value
 
 
 def simulate(ev: Simulator, x: Value, level: Level, bound: float, is_complex: bool) -> Value:

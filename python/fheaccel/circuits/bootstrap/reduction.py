@@ -17,7 +17,7 @@ from fheaccel.core.arrays import Reals
 from fheaccel.core.bootstrap_levels import DOUBLE_ANGLES, MESSAGE_RATIO, REDUCTION_STEPS
 from fheaccel.core.chain import Level
 from fheaccel.core.security import EPHEMERAL_WEIGHT
-from fheaccel.schemes.ckks.evaluator import Evaluator, Value
+from fheaccel.schemes.evaluation.evaluator import Evaluator, Value
 
 # The integer is a rounded sum of weight + 1 values that are uniform in [-1/2, 1/2].
 LARGEST_INTEGER = (EPHEMERAL_WEIGHT + 1) // 2

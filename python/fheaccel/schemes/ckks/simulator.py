@@ -15,7 +15,7 @@ from fheaccel.core.arrays import Array, Plain
 from fheaccel.core.chain import Basis, Level
 from fheaccel.core.params import Params
 from fheaccel.core.security import ERROR_WIDTH
-from fheaccel.schemes.ckks.evaluator import Combination, Evaluator, Schedule, Turn, Value
+from fheaccel.schemes.evaluation.evaluator import Combination, Evaluator, Schedule, Turn, Value
 
 _ROUNDING = math.sqrt(1 / 12)
 _POOL_SIZE = 1 << 20

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from enum import Enum
 
 from fheaccel.core import keys
-from fheaccel.schemes.ckks.recorder import Ledger
+from fheaccel.schemes.evaluation.recorder import Ledger
 
 
 class Residence(Enum):

@@ -17,10 +17,10 @@ from fheaccel.core.chain import Basis
 from fheaccel.core.dataflows import Flow, Policy
 from fheaccel.core.params import Params
 from fheaccel.core.teams import Team
-from fheaccel.schemes.ckks.encrypted import EncryptedEvaluator
-from fheaccel.schemes.ckks.evaluator import GiantStep, Schedule, Value
-from fheaccel.schemes.ckks.plaintexts import Encoder, Plaintexts
-from fheaccel.schemes.ckks.switching import Sums, Switcher, Use
+from fheaccel.schemes.evaluation.encrypted import EncryptedEvaluator
+from fheaccel.schemes.evaluation.evaluator import GiantStep, Schedule, Value
+from fheaccel.schemes.evaluation.plaintexts import Encoder, Plaintexts
+from fheaccel.schemes.evaluation.switching import Sums, Switcher, Use
 
 # The step of the kernels that encode a bootstrap's plaintexts, which only its first run needs.
 ONCE = -1

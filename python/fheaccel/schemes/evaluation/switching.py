@@ -11,8 +11,8 @@ from fheaccel.core import dataflows, keys
 from fheaccel.core.chain import Basis
 from fheaccel.core.dataflows import Flow
 from fheaccel.core.teams import Team
-from fheaccel.schemes.ckks.residency import Residence
-from fheaccel.schemes.ckks.streaming import streamed
+from fheaccel.schemes.evaluation.residency import Residence
+from fheaccel.schemes.evaluation.streaming import streamed
 
 Sums: TypeAlias = Sequence[Sequence[Term]]
 # An operand, the key to switch it with, and the result that it goes to.

@@ -17,10 +17,17 @@ from fheaccel.core.dataflows import Flow, Policy
 from fheaccel.core.params import Params
 from fheaccel.core.rlwe import Pair
 from fheaccel.core.teams import Team
-from fheaccel.schemes.ckks.evaluator import Combination, Evaluator, Move, Schedule, Turn, Value
-from fheaccel.schemes.ckks.plaintexts import Plaintexts
-from fheaccel.schemes.ckks.recorder import Recorder
-from fheaccel.schemes.ckks.switching import Sums, Switcher
+from fheaccel.schemes.evaluation.evaluator import (
+    Combination,
+    Evaluator,
+    Move,
+    Schedule,
+    Turn,
+    Value,
+)
+from fheaccel.schemes.evaluation.plaintexts import Plaintexts
+from fheaccel.schemes.evaluation.recorder import Recorder
+from fheaccel.schemes.evaluation.switching import Sums, Switcher
 
 
 def moved(x: Value, ring: native.Ring) -> Value:

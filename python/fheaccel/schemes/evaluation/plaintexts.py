@@ -12,7 +12,7 @@ from fheaccel import _native as native
 from fheaccel.core.arrays import Array
 from fheaccel.core.chain import Basis
 from fheaccel.schemes.ckks.encoding import encode
-from fheaccel.schemes.ckks.evaluator import GiantStep, Schedule
+from fheaccel.schemes.evaluation.evaluator import GiantStep, Schedule
 
 # Giant steps are summed in batches with about this much plaintext, each reading the babies once.
 BATCH_BYTES = 256 << 20

@@ -10,8 +10,8 @@ from fheaccel.core import cost, keys
 from fheaccel.core.chain import Basis, Level
 from fheaccel.core.dataflows import Flow, Policy
 from fheaccel.core.params import Params
-from fheaccel.schemes.ckks import plaintexts
-from fheaccel.schemes.ckks.evaluator import Combination, Evaluator, Schedule, Turn, Value
+from fheaccel.schemes.evaluation import plaintexts
+from fheaccel.schemes.evaluation.evaluator import Combination, Evaluator, Schedule, Turn, Value
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""What all the schemes compute with: the evaluator, on ciphertexts, as a trace or only recorded."""
