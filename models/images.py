@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import struct
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,6 +19,8 @@ from ._patterns import SIDE, generate
 
 SAMPLE_PHOTO = Path(__file__).parent / "assets" / "cat.jpg"
 
+_Shrink = Callable[[Image.Image], Image.Image]
+
 _SUFFIXES = (".png", ".jpg", ".jpeg")
 _MAX_PIXELS = 1 << 30  # decoded, at 4 bytes each
 _STRIP_ROWS = 256
@@ -29,9 +32,14 @@ def load_image(path: str | os.PathLike[str]) -> NDArray[np.uint8]:
 
     Raises InputError if the file is missing, is of another format or is damaged.
     """
+    return read(path, _shrink, SIDE)
+
+
+def read(path: str | os.PathLike[str], shrink: _Shrink, side: int) -> NDArray[np.uint8]:
+    """A PNG or JPEG, upright, once `shrink` has made it about `side` pixels wide."""
     try:
         with open(path, "rb") as file:
-            return _decode(file, path)
+            return _decode(file, path, shrink, side)
     except OSError as error:
         raise InputError(
             f"cannot open the image {path}: {error.strerror}; "
@@ -68,7 +76,9 @@ def calibration_images() -> NDArray[np.uint8]:
         return generate(photo.convert("RGB"))
 
 
-def _decode(file: BinaryIO, path: str | os.PathLike[str]) -> NDArray[np.uint8]:
+def _decode(
+    file: BinaryIO, path: str | os.PathLike[str], shrink: _Shrink, side: int
+) -> NDArray[np.uint8]:
     # Image.open refuses a 200-megapixel phone photo, and only a global setting would lift that.
     reader: type[PngImagePlugin.PngImageFile | JpegImagePlugin.JpegImageFile]
     signature = file.read(4)
@@ -83,10 +93,10 @@ def _decode(file: BinaryIO, path: str | os.PathLike[str]) -> NDArray[np.uint8]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # pillow warns of odd metadata, which is not needed
             image = reader(file)
-            image.draft(None, (8 * SIDE, 8 * SIDE))  # a JPEG decodes at down to 1/8 of its size
+            image.draft(None, (8 * side, 8 * side))  # a JPEG decodes at down to 1/8 of its size
             if image.width * image.height > _MAX_PIXELS:
                 raise MemoryError
-            small = _shrink(image)
+            small = shrink(image)
             small.getexif()[ExifTags.Base.Orientation] = _orientation(image)
             return np.array(ImageOps.exif_transpose(small), dtype=np.uint8)
     except MemoryError as error:
@@ -112,12 +122,12 @@ def _shrink(image: Image.Image) -> Image.Image:
     narrow = Image.new("RGB", (SIDE, side))
     for row in range(0, side, _STRIP_ROWS):
         rows = min(_STRIP_ROWS, side - row)
-        strip = _over_white(image.crop((left, top + row, left + side, top + row + rows)))
+        strip = over_white(image.crop((left, top + row, left + side, top + row + rows)))
         narrow.paste(strip.resize((SIDE, rows), Image.Resampling.BICUBIC), (0, row))
     return narrow.resize((SIDE, SIDE), Image.Resampling.BICUBIC)
 
 
-def _over_white(image: Image.Image) -> Image.Image:
+def over_white(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):
         # 16-bit grey, which pillow's convert would clip at 255 instead of scaling
         levels = np.asarray(image)

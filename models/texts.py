@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
-import io
 import os
 import re
 from collections import Counter
@@ -13,6 +11,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from fheaccel.core.errors import InputError
+from fheaccel.models.tables import read_text, records
 
 _Table: TypeAlias = list[list[str]]
 
@@ -26,7 +25,7 @@ _REGULAR = 0.8
 def load_texts(path: str | os.PathLike[str]) -> list[str]:
     """A table's texts are in the column with a heading such as "text" or "sentence", and otherwise
     in its longest. A file is a table if it is named .csv or .tsv, or has such a heading or tabs."""
-    content = re.sub(r"\Asep=.\n", "", _read(Path(path)))
+    content = re.sub(r"\Asep=.\n", "", read_text(Path(path)))
     named_table = Path(path).suffix.lower() in (".csv", ".tsv", ".tab")
     tables = [table for delimiter in _DELIMITERS for table in _readings(content, delimiter)]
     regular = [table for table in tables if _width(table) > 1 and _regularity(table) >= _REGULAR]
@@ -47,39 +46,11 @@ def load_texts(path: str | os.PathLike[str]) -> list[str]:
     return texts
 
 
-def _read(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from error
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif data.count(0) > len(data) / 4:
-        encodings = ["utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        try:
-            content = data.decode(encoding).rstrip("\x1a")
-        except UnicodeError:
-            continue
-        if not re.search(r"[\0-\x08]", content):
-            return re.sub(r"\r+\n|\r", "\n", content)
-    raise InputError(f"{path} is not a text file; save it as plain text, CSV or TSV in UTF-8")
-
-
 def _readings(content: str, delimiter: str) -> list[_Table]:
     """With quoting if that parses, and without: many TSV files have stray quotation marks."""
-    csv.field_size_limit(max(csv.field_size_limit(), len(content)))
     tables = []
-    for quoting in csv.QUOTE_MINIMAL, csv.QUOTE_NONE:
-        reader = csv.reader(
-            io.StringIO(content),
-            delimiter=delimiter,
-            quoting=quoting,
-            strict=True,
-            skipinitialspace=True,
-        )
+    for quoted in True, False:
+        reader = records(content, delimiter, quoted)
         try:
             tables.append([row for row in reader if "".join(row).strip()])
         except csv.Error:
