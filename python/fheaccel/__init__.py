@@ -6,6 +6,7 @@ from fheaccel.api.ciphertext import Ciphertext
 from fheaccel.api.client import Client, EncryptedBatch
 from fheaccel.api.context import Context
 from fheaccel.api.files import load, save
+from fheaccel.api.gsw import GswCiphertext
 from fheaccel.api.keyset import EvaluationKeys
 from fheaccel.api.program import Program, compile
 from fheaccel.api.secret import PublicKey, SecretKey
@@ -22,6 +23,7 @@ __all__ = [
     "EncryptedBatch",
     "EvaluationKeys",
     "FheError",
+    "GswCiphertext",
     "Params",
     "Profile",
     "Program",

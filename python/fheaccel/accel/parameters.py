@@ -42,7 +42,7 @@ class WordChain(Chain):
     def modulus(self, basis: Iterable[int]) -> int:
         indices = list(basis)
         bits = sum(self.leftovers[i] if i < len(self.small) else self.word_bits for i in indices)
-        return super().modulus(indices) << bits >> _STAND_IN_BITS * len(indices)
+        return self.product(indices) << bits >> _STAND_IN_BITS * len(indices)
 
     def decompose(self, basis: Basis, ranks: int = 1) -> Decomposition:
         return _decompose(self, basis, ranks)

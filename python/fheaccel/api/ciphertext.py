@@ -17,7 +17,7 @@ from fheaccel.compiler import graph, operations
 from fheaccel.compiler.simulation import BOOTSTRAP_SLACK
 from fheaccel.core.digest import digest
 from fheaccel.core.errors import InputError, LevelError, MismatchError, ParameterError
-from fheaccel.core.params import Params
+from fheaccel.core.params import CKKS, Params
 from fheaccel.schemes.evaluation.evaluator import Value
 
 if TYPE_CHECKING:
@@ -51,12 +51,14 @@ class Ciphertext(Operators):
     def slots(self) -> int:
         return self._value.slots
 
+    @property
+    def _plain_modulus(self) -> int:
+        return self.params.plain_modulus
+
     def to(self, context: Context) -> Self:
         """This ciphertext where `context` can compute on it. In a group, each rank passes the same
         one, and keeps its share."""
-        if not isinstance(context, Engine) or callable(context):
-            raise InputError(f"the destination must be Context, not {type(context).__name__}")
-        return self._to(context)
+        return self._to(require_context(context))
 
     def cpu(self) -> Self:
         """This ciphertext in host memory, apart from any context. In a group, every rank calls
@@ -100,18 +102,18 @@ class Ciphertext(Operators):
         self, operation: graph.Operation, others: list[Self], length: int, is_complex: bool
     ) -> Self:
         operands = [self, *others]
-        context = _common_context(operands)
+        context = common_context(operands)
         level = min(x.level for x in operands) - operations.depth(operation)
         match operation:
             case graph.Rotate(steps):
-                operation = graph.Rotate(context._label._rotation_for(steps, self.slots))
+                row = min(self.slots, self.params.slots)
+                operation = graph.Rotate(context._label._rotation_for(steps, row))
             case graph.Add(constant):
                 require_within(np.asarray(constant), self.params.max_value, "the operand")
             case graph.Bootstrap():
                 level = self._bootstrap_level(operation.level)
         if level < 0:
-            cure = "call bootstrap() first" if self.params.bootstrap else "use bootstrap=True"
-            raise LevelError(f"no levels left for this multiplication; raise the depth, or {cure}")
+            raise LevelError(f"no levels left for this multiplication; {_more_levels(self.params)}")
         placed = {x: x._to(context) for x in dict.fromkeys(operands)}
         values = [placed[x]._value for x in operands]
         with context._working(type(operation).__name__.lower()):
@@ -119,15 +121,19 @@ class Ciphertext(Operators):
         history = ""
         if context._peers.others:
             history = digest([operation, [placed[x]._history for x in operands]])
-        limit = _limit(operation, [x._limit for x in operands]) + _NOISE / value.level.scale
-        limit = min(limit, self.params.max_value)
+        limit = with_noise(_limit(operation, [x._limit for x in operands]), value, self.params)
         return type(self)(
             self.params, self._secret_id, value, length, is_complex, limit, context, history
         )
 
     def _bootstrap_level(self, level: int | None) -> int:
         if not self.params.bootstrap:
-            raise ParameterError("these parameters cannot bootstrap; make them with bootstrap=True")
+            cure = (
+                "bootstrap=True"
+                if self.params.scheme == CKKS
+                else "Params.bgv(..., bootstrap=True)"
+            )
+            raise ParameterError(f"these parameters cannot bootstrap; make them with {cure}")
         if level is not None and level > self.params.depth:
             raise LevelError(
                 f"level {level} is above the top; ask for at most {self.params.depth}, or raise "
@@ -136,7 +142,13 @@ class Ciphertext(Operators):
         return self.params.depth if level is None else int(level)
 
 
-def _common_context(operands: Sequence[Ciphertext]) -> Engine:
+def require_context(context: Context) -> Engine:
+    if not isinstance(context, Engine) or callable(context):
+        raise InputError(f"the destination must be Context, not {type(context).__name__}")
+    return context
+
+
+def common_context(operands: Sequence[Ciphertext], given: Engine | None = None) -> Engine:
     first = operands[0]
     for other in operands[1:]:
         require_same_secret(first, other, "the operands")
@@ -145,12 +157,24 @@ def _common_context(operands: Sequence[Ciphertext]) -> Engine:
                 f"the operands have {first.slots} and {other.slots} slots; encrypt both with the "
                 "same slots"
             )
-    contexts = {x._context for x in operands if x._context is not None}
+    contexts = {*filter(None, (given, *(x._context for x in operands)))}
     if not contexts:
         raise InputError("the ciphertext has no context to compute in; call .to(context) first")
     if len(contexts) > 1:
         raise MismatchError("the operands are in different contexts; move one with .to(context)")
     return contexts.pop()
+
+
+def with_noise(limit: float, x: Value, params: Params) -> float:
+    return min(limit + _NOISE / x.level.scale, params.max_value)
+
+
+def _more_levels(params: Params) -> str:
+    if params.bootstrap:
+        return "raise the depth, or call bootstrap() first"
+    if params.plain_modulus:
+        return "the noise budget is spent, so raise the depth"
+    return "raise the depth, or use bootstrap=True"
 
 
 def _limit(operation: graph.Operation, limits: Sequence[float]) -> float:

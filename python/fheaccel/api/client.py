@@ -17,7 +17,6 @@ from fheaccel.core import devices, keys
 from fheaccel.core.arrays import Array
 from fheaccel.core.errors import MismatchError, ParameterError
 from fheaccel.core.params import Params
-from fheaccel.schemes.ckks.encoding import encode
 from fheaccel.schemes.evaluation.evaluator import Value
 
 
@@ -133,6 +132,4 @@ class Client:
         return self.spec._unpack(slots, results._count)
 
     def _encrypt_slots(self, slots: Array, index: int) -> Value:
-        secret, level = self._key._secret, self.spec.params._levels[index]
-        plaintext = encode(secret.ring, secret.chain.basis(level.bits), slots, level.scale)
-        return Value(secret.encrypt_plaintext(plaintext), level, len(slots))
+        return self._key._encrypt_slots(slots, self.spec.params._levels[index])

@@ -40,7 +40,8 @@ class Engine:
         def circuit(inputs: Sequence[Value]) -> list[Value]:
             return [operations.run(self._evaluator, operation, inputs, level)]
 
-        if isinstance(operation, graph.Bootstrap):
+        # BGV's looks at its input's noise each time.
+        if isinstance(operation, graph.Bootstrap) and not self._label.params.plain_modulus:
             name = operation.bound, operation.is_complex, level
             return self._replays.run(name, circuit, operands)[0]
         return circuit(operands)[0]

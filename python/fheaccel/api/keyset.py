@@ -89,7 +89,7 @@ def general_uses(params: Params, rotations: Sequence[int], policy: Policy) -> Le
 def _bootstrap_uses(params: Params, policy: Policy) -> Ledger:
     recorder = Recorder(params, policy)
     for level in range(params.depth + 1):
-        for log_slots in range(params.log_n):
+        for log_slots in range(params.slots.bit_length()):
             x = Value(None, params._levels[0], 1 << log_slots)
             operations.run(recorder, graph.Bootstrap(1.0, False), [x], level)
         # Its halves run on other teams, whatever the slots.
@@ -105,6 +105,11 @@ class _Keyed(Protocol):
 
 
 def require_same_secret(a: _Keyed, b: _Keyed, what: str) -> None:
+    if a.params.scheme != b.params.scheme:
+        schemes = " and ".join(each.params.scheme.upper() for each in (a, b))
+        raise MismatchError(
+            f"{what} are of different schemes, {schemes}; make both from one secret key"
+        )
     if a.params != b.params:
         raise MismatchError(
             f"{what} have different parameters ({a.params}; and {b.params}); make both from one "

@@ -14,6 +14,15 @@ from fheaccel.compiler import graph
 from fheaccel.core.arrays import Array, Plain
 from fheaccel.core.errors import InputError, MismatchError
 
+# Among integers, a larger factor grows the noise by so much that it takes a level.
+_LARGEST_FREE_FACTOR = 16
+
+
+class Multiplier:
+    """An operand that makes its own products with ciphertexts."""
+
+    __array_ufunc__ = None
+
 
 class Operators(ABC):
     # Makes `array * x` call our reflected operator instead of looping over the array.
@@ -30,6 +39,10 @@ class Operators(ABC):
     @property
     @abstractmethod
     def slots(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def _plain_modulus(self) -> int: ...
 
     def __len__(self) -> int:
         return self._length
@@ -55,6 +68,8 @@ class Operators(ABC):
     def __mul__(self, other: Any) -> Self:
         if isinstance(other, Operators):
             return self._with_ciphertext(graph.Multiply(), other)
+        if isinstance(other, Multiplier):
+            return NotImplemented
         return self._with_plain(graph.Scale, self._vector(other))
 
     __radd__ = __add__
@@ -70,6 +85,11 @@ class Operators(ABC):
         return (-self).__add__(other)
 
     def __truediv__(self, other: Any) -> Self:
+        if modulus := self._plain_modulus:
+            raise InputError(
+                "encrypted integers cannot be divided, since there are no fractions; multiply by "
+                f"the inverse, pow(divisor, -1, {modulus}), or use Params.ckks"
+            )
         if isinstance(other, Operators):
             other.__rtruediv__(self)
         divisor = self._vector(other)
@@ -123,8 +143,11 @@ class Operators(ABC):
 
     def _with_plain(self, kind: type[graph.Add | graph.Scale], values: Array) -> Self:
         plain: Plain = padded(values, self.slots) if values.ndim else values.item()
+        is_large = self._plain_modulus and not values.ndim and abs(values) > _LARGEST_FREE_FACTOR
+        if kind is graph.Scale and is_large:
+            plain = values[None]
         is_complex = self._is_complex or np.iscomplexobj(values)
         return self._apply(kind(plain), [], max(self._length, values.size), is_complex)
 
     def _vector(self, other: Any) -> Array:
-        return as_vector(other, self.slots, "the operand")
+        return as_vector(other, self.slots, "the operand", self._plain_modulus, wraps=True)

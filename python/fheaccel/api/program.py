@@ -159,7 +159,8 @@ def compile(
     `calibration` is a batch of typical inputs, a tuple of batches for several inputs, or for a
     Hugging Face encoder its tokenizer's padded batch; it fixes shapes and ranges.
     `batch` is the number of samples to plan for. They run side by side on several `ranks`, and
-    beyond that share ciphertexts. Without `params`, the fastest with 128-bit security are chosen.
+    beyond that share ciphertexts. Without `params`, the fastest with 128-bit security are chosen;
+    with those of BGV or BFV, a function computes on exact integers.
     With `max_error`, a convolutional network's ReLUs are only as fine as keeps its outputs that
     close to PyTorch's on the calibration data.
     """
@@ -173,14 +174,23 @@ def compile(
     max_slots = params.slots if params else 1 << (max(MAX_LOG_PQ) - 1)
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(model, torch.nn.Module):
+        if params and params.plain_modulus:
+            raise CompileError(
+                f"a module computes with fractions, which {params.scheme.upper()} cannot; use "
+                "Params.ckks, or leave params out"
+            )
         from fheaccel.nn import lower  # Only here, since it needs PyTorch.
 
         graph = lower(model, calibration, max_slots, max_error)
     elif callable(model):
-        graph = tracing.trace(model, calibration, max_slots)
+        graph = tracing.trace(model, calibration, max_slots, params.plain_modulus if params else 0)
     else:
         raise CompileError(f"cannot compile {type(model).__name__}; give a module or a function")
     params, placement = planning.plan(graph, params, int(batch), ranks)
     # By its contents, so that ranks which each compile the model have the same program.
     program_id = digest([params, graph.inputs, graph.outputs, graph.tokens, placement])
-    return Program(params, program_id, graph, placement, -(-int(batch) // placement.samples), ranks)
+    runs = -(-int(batch) // placement.samples)
+    program = Program(params, program_id, graph, placement, runs, ranks)
+    if params.plain_modulus:
+        program._needs()  # This follows the noise, and so raises if the budget would not last.
+    return program

@@ -12,6 +12,7 @@ import numpy as np
 from fheaccel._native import Poly, Ring
 from fheaccel.api.ciphertext import Ciphertext
 from fheaccel.api.client import Client, EncryptedBatch
+from fheaccel.api.gsw import GswCiphertext
 from fheaccel.api.keyset import EvaluationKeys
 from fheaccel.api.program import Program
 from fheaccel.api.secret import PublicKey, SecretKey
@@ -22,13 +23,13 @@ from fheaccel.compiler import graph, matrix, placement
 from fheaccel.compiler.token_input import TokenInput
 from fheaccel.core import container, devices, keys
 from fheaccel.core.arrays import Array
-from fheaccel.core.chain import Basis, Chain, Level
+from fheaccel.core.chain import Basis, Chain, Level, PrefixChain
 from fheaccel.core.errors import FheError, InputError
 from fheaccel.core.params import Params
 from fheaccel.schemes.evaluation.evaluator import Value
 
 _PUBLIC = (
-    *(Params, SecretKey, PublicKey, EvaluationKeys, Ciphertext),
+    *(Params, SecretKey, PublicKey, EvaluationKeys, Ciphertext, GswCiphertext),
     *(Program, Spec, Client, EncryptedBatch),
 )
 # The only classes that a file can name. Their names and fields are part of the format.
@@ -36,7 +37,7 @@ _RECORDS: dict[str, Any] = {
     record.__name__: record
     for record in (
         *filter(dataclasses.is_dataclass, _PUBLIC),
-        *(Chain, Level, Value, keys.KeyShape, matrix.Factor, matrix.FactoredMatrix),
+        *(Chain, PrefixChain, Level, Value, keys.KeyShape, matrix.Factor, matrix.FactoredMatrix),
         *(matrix.RowMatrix, matrix.Interleaved, Skew, TokenInput, Snapshot),
         *(graph.Graph, graph.Node, graph.Port, *graph.Operation.__args__),
         *(placement.Placement, placement.Step),
@@ -207,8 +208,8 @@ class _Reader:
             case "client":
                 return Client._restore(self.decode(node["spec"]), self.decode(node["key"]))
         record = _RECORDS[node["type"]]
-        names = (name.lstrip("_") for name in _stored_fields(record))
-        return record(*(self.decode(node["fields"][name]) for name in names))
+        fields = node["fields"]
+        return record(**{n: self.decode(fields[n.lstrip("_")]) for n in _stored_fields(record)})
 
     def _array(self, name: str) -> Array:
         if name not in self._arrays:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import numbers
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from fheaccel import _native as native
 from fheaccel.api.ciphertext import Ciphertext
+from fheaccel.api.gsw import GswCiphertext
 from fheaccel.api.keyset import EvaluationKeys, general_plan, require_same_secret
 from fheaccel.api.values import (
     Progress,
@@ -22,12 +24,15 @@ from fheaccel.api.values import (
     require_type,
     require_within,
 )
-from fheaccel.core import devices, keygen, keys, rlwe
+from fheaccel.core import devices, keygen, keys, noise, rlwe
 from fheaccel.core.arrays import Array, next_power_of_two
-from fheaccel.core.errors import InputError, RangeError
+from fheaccel.core.chain import Level
+from fheaccel.core.errors import InputError, ParameterError, RangeError
 from fheaccel.core.params import Params
+from fheaccel.schemes import gsw
 from fheaccel.schemes.ckks import encoding
 from fheaccel.schemes.evaluation.evaluator import Value
+from fheaccel.schemes.integers import encoding as integers
 
 # Noise may take a value that is at its limit this far past it, as a share of the limit.
 _TOLERANCE = 2.0**-6
@@ -53,14 +58,22 @@ class SecretKey:
         return f"SecretKey({self.params})"
 
     def encrypt(self, values: Any, slots: int | None = None) -> Ciphertext:
-        """Real or complex values, padded with zeros to `slots`: a power of two, by default all."""
-        return _encrypt(self, self._secret.ring, self._secret.encrypt_plaintext, values, slots)
+        """Values, padded with zeros to `slots`: a power of two, by default the parameters'."""
+        return _encrypt(self, values, slots)
+
+    def encrypt_gsw(self, bit: int) -> GswCiphertext:
+        """0 or 1, in the ring GSW scheme. It is as large as two evaluation keys."""
+        if not (isinstance(bit, numbers.Real | np.bool_) and bit in (0, 1)):
+            raise InputError(f"a GSW ciphertext holds one bit; give 0 or 1, not {bit!r}")
+        rows = self._secret.encrypt_gsw(int(bit == 1), gsw.shape(self.params))
+        return GswCiphertext(self.params, self._secret_id, tuple(rows))
 
     def decrypt(self, ciphertext: Ciphertext) -> Array:
-        """The values, real unless something complex went in."""
-        require_type(ciphertext, Ciphertext, "the argument of decrypt")
-        require_same_secret(ciphertext, self, "the ciphertext and this key")
-        slots = self._decrypt_slots(ciphertext._whole()._value)
+        """The values: real unless something complex went in, or integers from 0 to below the
+        plaintext modulus."""
+        slots = self._decrypt_slots(self._own_value(ciphertext, "decrypt"))
+        if self.params.plain_modulus:
+            return slots[: len(ciphertext)]
         largest, max_value = np.abs(slots).max(), self.params.max_value
         if not largest <= max_value * (1 + _TOLERANCE):
             padding = np.abs(slots[: len(ciphertext)]).max() <= max_value
@@ -76,6 +89,13 @@ class SecretKey:
             )
         values = slots[: len(ciphertext)]
         return values.copy() if ciphertext._is_complex else values.real.copy()
+
+    def noise_budget(self, ciphertext: Ciphertext) -> int:
+        """The bits by which the noise of encrypted integers may still grow. At 0 they are lost."""
+        x = self._own_value(ciphertext, "noise_budget")
+        if not self.params.plain_modulus:
+            raise ParameterError("CKKS has no noise budget, only precision; use Params.bgv or bfv")
+        return max(int(integers.open_up(self._secret, x, self.params.plain_modulus)[1]), 0)
 
     def public_key(self) -> PublicKey:
         top = self.params._chain.basis(self.params._levels[-1].bits)
@@ -109,7 +129,18 @@ class SecretKey:
             progress(done / total, f"key {count} of {len(plan)}")
             yield name, key
 
+    def _own_value(self, ciphertext: Ciphertext, call: str) -> Value:
+        require_type(ciphertext, Ciphertext, f"the argument of {call}")
+        require_same_secret(ciphertext, self, "the ciphertext and this key")
+        return ciphertext._whole()._value
+
+    def _encrypt_slots(self, slots: Array, level: Level) -> Value:
+        pair = self._secret.encrypt_plaintext(_encode(self.params, self._secret.ring, slots, level))
+        return Value(pair, level, len(slots), noise.FRESH)
+
     def _decrypt_slots(self, x: Value) -> Array:
+        if self.params.plain_modulus:
+            return integers.decrypt(self._secret, x, self.params.plain_modulus)
         return encoding.decrypt(self._secret, x.data, x.level, x.slots, self.params.max_value)
 
 
@@ -126,28 +157,29 @@ class PublicKey:
 
     def encrypt(self, values: Any, slots: int | None = None) -> Ciphertext:
         """As `SecretKey.encrypt`."""
+        return _encrypt(self, values, slots)
 
-        def encrypt_plaintext(plaintext: native.Poly) -> rlwe.Pair:
-            return rlwe.encrypt_with_public_key(self._pair, plaintext)
+    def _encrypt_slots(self, slots: Array, level: Level) -> Value:
+        plaintext = _encode(self.params, self._pair[0].ring, slots, level)
+        pair = rlwe.encrypt_with_public_key(self._pair, plaintext)
+        return Value(pair, level, len(slots), noise.rounding(self.params.log_n))
 
-        return _encrypt(self, self._pair[0].ring, encrypt_plaintext, values, slots)
 
-
-def _encrypt(
-    key: SecretKey | PublicKey,
-    ring: native.Ring,
-    encrypt_plaintext: Callable[[native.Poly], rlwe.Pair],
-    values: Any,
-    slots: int | None,
-) -> Ciphertext:
+def _encrypt(key: SecretKey | PublicKey, values: Any, slots: int | None) -> Ciphertext:
     params = key.params
     slots = params.slots if slots is None else as_integer(slots, "slots")
-    if slots != next_power_of_two(slots) or slots > params.slots:
-        raise InputError(f"slots is {slots}; use a power of two from 1 to {params.slots}")
-    vector = as_vector(values, slots, "the input")
+    # Integers have a second row.
+    most = params.slots << (params.plain_modulus > 2)
+    if slots != next_power_of_two(slots) or slots > most:
+        raise InputError(f"slots is {slots}; use a power of two from 1 to {most}")
+    vector = as_vector(values, slots, "the input", params.plain_modulus)
     require_within(vector, params.max_value, "the input")
-    level = params._levels[-1]
-    basis = params._chain.basis(level.bits)
-    pair = encrypt_plaintext(encoding.encode(ring, basis, padded(vector, slots), level.scale))
-    value, is_complex = Value(pair, level, slots), np.iscomplexobj(vector)
+    value = key._encrypt_slots(padded(vector, slots), params._levels[-1])
+    is_complex = np.iscomplexobj(vector)
     return Ciphertext(params, key._secret_id, value, vector.size, is_complex, params.max_value)
+
+
+def _encode(params: Params, ring: native.Ring, slots: Array, level: Level) -> native.Poly:
+    if params.plain_modulus:
+        return integers.encode(params, ring, slots, level)
+    return encoding.encode(ring, params._chain.basis(level.bits), slots, level.scale)

@@ -12,7 +12,7 @@ from fheaccel.compiler import sharing
 from fheaccel.compiler.graph import Port
 from fheaccel.compiler.token_input import TokenInput
 from fheaccel.core import keys
-from fheaccel.core.arrays import Array, as_numbers
+from fheaccel.core.arrays import Array, as_numbers, as_residues
 from fheaccel.core.errors import InputError, RangeError
 from fheaccel.core.params import Params
 
@@ -50,7 +50,11 @@ class Spec:
             inputs = inputs[0]
         if len(inputs) != len(self._inputs):
             raise InputError(f"the program takes {len(self._inputs)} inputs, not {len(inputs)}")
-        arrays = [as_numbers(x, "the input") for x in inputs]
+        modulus = self.params.plain_modulus
+        arrays = [
+            as_residues(x, modulus, "the input", False) if modulus else as_numbers(x, "the input")
+            for x in inputs
+        ]
         batched = arrays[0].shape != self._inputs[0].shape
         batches = arrays if batched else [array[None] for array in arrays]
         for array, batch, port in zip(arrays, batches, self._inputs, strict=True):
@@ -65,7 +69,7 @@ class Spec:
                 )
             if np.iscomplexobj(batch) and not port.is_complex:
                 raise InputError("the input is complex; compile the program on complex examples")
-            if (largest := np.abs(batch).max()) > port.bound:
+            if (largest := np.abs(batch).max()) > (modulus or port.bound):
                 raise RangeError(
                     f"the input reaches {largest:.6g}, too large for the calibrated range of "
                     f"{port.bound:.6g}; preprocess it like the calibration data, or calibrate on "
@@ -77,9 +81,10 @@ class Spec:
 
     def _unpack(self, slots: Sequence[Array], count: int | None) -> Any:
         """An array, or a tuple of them for several outputs."""
-        results = []
+        results, is_exact = [], bool(self.params.plain_modulus)
         for port, packed in zip(self._outputs, slots, strict=True):
-            if not np.abs(packed).max() <= _OUTPUT_SLACK * max(port.bound / abs(port.unit), 1):
+            largest = _OUTPUT_SLACK * max(port.bound / abs(port.unit), 1)
+            if not (is_exact or np.abs(packed).max() <= largest):
                 raise RangeError(
                     "the result has blown up, because some layer's values left their calibrated "
                     "range; program.simulate names the layer, and calibrating on inputs like this "
@@ -87,5 +92,6 @@ class Spec:
                 )
             samples = sharing.separate(packed, self._width, self._copies)
             result = port.unpack(samples if port.is_complex else samples.real)
+            result = result.astype(np.int64) if is_exact else result
             results.append(result[0] if count is None else result[:count])
         return results[0] if len(results) == 1 else tuple(results)

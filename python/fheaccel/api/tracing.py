@@ -50,11 +50,16 @@ class _Traced(Operators):
     _examples: Array  # A row of slots for each.
     _length: int
     _is_complex: bool
+    _modulus: int
     _shifts: tuple[int, int] = (0, 0)  # The least and the greatest rotation that leads here.
 
     @property
     def slots(self) -> int:
         return int(self._examples.shape[1])
+
+    @property
+    def _plain_modulus(self) -> int:
+        return self._modulus
 
     def _apply(
         self, operation: graph.Operation, others: list[Self], length: int, is_complex: bool
@@ -88,15 +93,19 @@ class _Traced(Operators):
         )
 
 
-def trace(function: Callable[..., Any], examples: Any, max_slots: int) -> graph.Graph:
+def trace(
+    function: Callable[..., Any], examples: Any, max_slots: int, modulus: int = 0
+) -> graph.Graph:
+    """Integers have no ranges, so with a modulus the examples give only the shapes."""
     batches = _batches(function, examples, max_slots)
+    shapes = [batch[:0] for batch in batches]
     # A first call without examples finds how few slots keep rotations from wrapping around, so
     # that the function means what it would on ciphertexts with all the ring's slots.
-    _, results = _call(function, [batch[:0] for batch in batches], max_slots)
+    _, results = _call(function, shapes, max_slots, modulus)
     lengths = [len(x) for x in results] + [batch.shape[1] for batch in batches]
     reach = max(x._shifts[1] - x._shifts[0] for x in results)
     slots = min(next_power_of_two(max(lengths) + reach), max_slots)
-    traced, results = _call(function, batches, slots)
+    traced, results = _call(function, shapes if modulus else batches, slots, modulus)
     traced.outputs += [x._port() for x in results]
     return traced
 
@@ -127,14 +136,14 @@ def _required_arguments(function: Callable[..., Any]) -> int:
 
 
 def _call(
-    function: Callable[..., Any], batches: Sequence[Array], slots: int
+    function: Callable[..., Any], batches: Sequence[Array], slots: int, modulus: int
 ) -> tuple[graph.Graph, list[_Traced]]:
     traced, arguments = graph.Graph(), []
     for batch in batches:
         examples = np.pad(batch, [(0, 0), (0, slots - batch.shape[1])])
         is_complex = np.iscomplexobj(batch)
         index = traced.add(_node(graph.Input(), (), examples, "input", is_complex))
-        arguments.append(_Traced(traced, index, examples, batch.shape[1], is_complex))
+        arguments.append(_Traced(traced, index, examples, batch.shape[1], is_complex, modulus))
     traced.inputs += [x._port() for x in arguments]
     try:
         # A function that is compiled within a stream does not belong to it.

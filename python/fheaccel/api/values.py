@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fheaccel.core.arrays import Array, as_numbers
+from fheaccel.core.arrays import Array, as_numbers, as_residues
 from fheaccel.core.errors import InputError, RangeError
 
 _MAX_RANKS = 1024
@@ -21,8 +21,9 @@ def no_progress(fraction: float, name: str) -> None:
     pass
 
 
-def as_vector(values: Any, slots: int, what: str) -> Array:
-    array = as_numbers(values, what)
+def as_vector(values: Any, slots: int, what: str, modulus: int = 0, wraps: bool = False) -> Array:
+    """With a modulus, of residues."""
+    array = as_residues(values, modulus, what, wraps) if modulus else as_numbers(values, what)
     if array.ndim > 1:
         raise InputError(f"{what} has shape {array.shape}; flatten it to one dimension")
     if array.size > slots:

@@ -72,8 +72,9 @@ class Execution:
                         self._copies.pop(i, None)
         self._fetch((i, ev.team) for i in _flat(placement.outputs))
         # The lowest level is the smallest to send back.
-        lowest = ev.params._levels[0]
-        return [[ev.lower(self._on(i, ev.team), lowest) for i in p] for p in placement.outputs]
+        return [
+            [operations.lower(ev, self._on(i, ev.team), 0) for i in p] for p in placement.outputs
+        ]
 
     def _phases(self, first: int) -> Iterator[range]:
         """Runs of steps in which no stream waits for another. Everything moves between them, since

@@ -8,11 +8,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from fheaccel.circuits import bootstrap, correlation, linear, polynomial
-from fheaccel.compiler import graph
+from fheaccel.compiler import graph, integer_operations
 from fheaccel.core.arrays import Plain
 from fheaccel.core.errors import RangeError
 from fheaccel.schemes.ckks.simulator import Simulator
 from fheaccel.schemes.evaluation.evaluator import Combination, Evaluator, Schedule, Value
+from fheaccel.schemes.integers.arithmetic import Integers
 
 # Below this, a bootstrap's own noise outweighs what a tighter bound would gain.
 _SMALLEST_BOUND = 2.0**-4
@@ -36,6 +37,8 @@ def depth(operation: graph.Operation) -> int:
 
 def run(ev: Evaluator, operation: graph.Operation, inputs: Sequence[Value], level: int) -> Value:
     """The result at `level`, from inputs that are at least the operation's depth above it."""
+    if ev.params.plain_modulus:
+        return integer_operations.run(ev, operation, inputs, level)
     output = ev.params._levels[level]
     match operation:
         case graph.Bootstrap(bound, is_complex):
@@ -72,6 +75,11 @@ def run(ev: Evaluator, operation: graph.Operation, inputs: Sequence[Value], leve
     raise AssertionError(f"{operation} has no circuit")
 
 
+def lower(ev: Evaluator, x: Value, level: int) -> Value:
+    arithmetic = Integers(ev) if ev.params.plain_modulus else ev
+    return arithmetic.lower(x, ev.params._levels[level])
+
+
 def run_pair(
     ev: Evaluator, pair: Sequence[graph.Operation], inputs: Sequence[Value], level: int
 ) -> list[Value]:
@@ -104,8 +112,9 @@ def run_turns(
 ) -> list[Value]:
     """Independent rotations and conjugations, as one batch."""
     operands = dict.fromkeys(x for x, _ in turns)
-    lowered = {x: ev.lower(x, ev.params._levels[level]) for x in operands}
-    return ev.turn([(lowered[x], steps_of(turn)) for x, turn in turns])
+    lowered = {x: lower(ev, x, level) for x in operands}
+    arithmetic = Integers(ev) if ev.params.plain_modulus else ev
+    return arithmetic.turn([(lowered[x], steps_of(turn)) for x, turn in turns])
 
 
 def _require_encodable(weight: Plain, max_value: float, levels: int) -> None:

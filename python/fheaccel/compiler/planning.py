@@ -95,7 +95,7 @@ def measure(
 
 def _steps(placement: Placement, params: Params, ranks: int) -> Placement:
     ordered = order_by_keys(fuse_rotation_sums(placement, params), params)
-    return pair_bootstraps(ordered, across_streams=ranks == 1)
+    return ordered if params.plain_modulus else pair_bootstraps(ordered, across_streams=ranks == 1)
 
 
 def _max_value(graph: Graph) -> float:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from fheaccel.compiler import integer_operations
 from fheaccel.compiler.executor import execute
 from fheaccel.compiler.graph import Bootstrap, Node, Polynomial
 from fheaccel.compiler.placement import Placement
@@ -24,6 +25,8 @@ BOOTSTRAP_SLACK = 4
 
 def simulate(params: Params, placement: Placement, inputs: Sequence[Array]) -> list[Array]:
     """Each port's slots, in and out, have the shape (ciphertexts, samples, slots)."""
+    if params.plain_modulus:
+        return _run_exactly(params.plain_modulus, placement, inputs)
     ev = Simulator(params)
     group = max(1, _GROUP_SLOTS // max(step.node.slots for step in placement.steps))
     groups = [
@@ -31,6 +34,18 @@ def simulate(params: Params, placement: Placement, inputs: Sequence[Array]) -> l
         for first in range(0, inputs[0].shape[1], group)
     ]
     return [np.concatenate(parts, axis=1) for parts in zip(*groups, strict=True)]
+
+
+def _run_exactly(modulus: int, placement: Placement, inputs: Sequence[Array]) -> list[Array]:
+    values = {
+        index: slots.astype(np.int64)
+        for port, given in zip(placement.inputs, inputs, strict=True)
+        for index, slots in zip(port, given, strict=True)
+    }
+    for index, step in enumerate(placement.steps):
+        if operands := [values[i] for i in step.node.inputs]:
+            values[index] = integer_operations.evaluate(step.node.operation, operands, modulus)
+    return [np.stack([values[i] % modulus for i in port]) for port in placement.outputs]
 
 
 def _run(ev: Simulator, placement: Placement, inputs: Sequence[Array], first: int) -> list[Array]:

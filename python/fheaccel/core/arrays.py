@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from fheaccel.core.errors import InputError
+from fheaccel.core.errors import InputError, RangeError
 
 Array: TypeAlias = NDArray[Any]
 Reals: TypeAlias = NDArray[np.float64]
@@ -35,6 +35,42 @@ def as_numbers(values: Any, what: str) -> Array:
     if not np.isfinite(array).all():
         raise InputError(f"{what} contains NaN or infinity; replace those with finite numbers")
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def as_residues(values: Any, modulus: int, what: str, wraps: bool) -> Reals:
+    """Whole numbers, as their residues nearest to zero. Unless it `wraps`, none may be as large as
+    the modulus, since it would not come back."""
+    if not (isinstance(values, numbers.Integral) or _holds_integers(values)):
+        values = as_numbers(values, what)
+        if (odd := values[(values != np.rint(values.real)) | (np.abs(values) > 2**53)]).size:
+            raise InputError(
+                f"{what} holds {odd.flat[0]}, and these parameters take only exact integers; scale "
+                "fractions to whole numbers, or use Params.ckks"
+            )
+        values = values.real.astype(np.int64)
+    exact = np.asarray(values)
+    if exact.dtype.kind not in "ib":  # NumPy makes floats of some integers beyond 63 bits.
+        exact = np.asarray(values, object)
+    exact = exact if exact.dtype == object else exact.astype(np.int64)
+    if not wraps and np.any(outside := (exact <= -modulus) | (exact >= modulus)):
+        raise RangeError(
+            f"{what} holds {exact[outside].flat[0]}, too large for plain_modulus={modulus}; raise "
+            "that, or reduce the values first"
+        )
+    return np.asarray(centred(exact, modulus), np.float64)
+
+
+def centred(values: Any, modulus: int) -> Any:
+    residues = values % modulus
+    return residues - modulus * (residues > modulus // 2)
+
+
+def _holds_integers(values: Any) -> bool:
+    if isinstance(values, np.ndarray) and values.dtype != object:
+        return values.dtype.kind in "iu" and values.size > 0
+    if not isinstance(values, list | tuple | np.ndarray) or not len(values):
+        return False
+    return all(isinstance(x, numbers.Integral) for x in values)
 
 
 def _without_tensors(values: Any) -> Any:

@@ -33,10 +33,22 @@ def span(levels: Iterable[int]) -> tuple[int, int]:
     return max(main), max(small)
 
 
+def cheapest_lowest(least_bits: float, step: int, depth: int) -> int:
+    """The size for the lowest of evenly spaced levels at which they span the fewest primes."""
+
+    def limbs(lowest: int) -> float:
+        levels = range(lowest, lowest + step * depth + 1, step)
+        possible = all(prime_counts(bits)[0] >= 0 for bits in levels)
+        return sum(span(levels)) if possible else math.inf
+
+    least = 5 * math.ceil(least_bits / 5)
+    return min(range(least, least + MAIN_BITS, 5), key=limbs)
+
+
 @dataclass(frozen=True)
 class Level:
     bits: int
-    scale: float
+    scale: float  # What the message is multiplied by; for integers, a residue.
 
 
 @dataclass(frozen=True)
@@ -63,17 +75,24 @@ class Chain:
     digit_limbs: int
 
     @staticmethod
-    def generate(log_n: int, main: int, small: int, special: int, digit_limbs: int = 0) -> Chain:
+    def generate(
+        log_n: int, main: int, small: int, special: int, digit_limbs: int = 0, avoided: int = 0
+    ) -> Chain:
         """By default a digit has as many primes as are special."""
         # Special primes are the largest, so that no digit exceeds their product.
-        large = _large_primes(log_n, special + main)
-        primes = _small_primes(log_n)[:small], large[special:], large[:special]
+        large = _large_primes(log_n, special + main, avoided)
+        primes = _small_primes(log_n, avoided)[:small], large[special:], large[:special]
         return Chain(log_n, *primes, digit_limbs or special)
 
     @property
     def primes(self) -> tuple[int, ...]:
         """In this order every level is one contiguous window."""
         return self.small[::-1] + self.main + self.special
+
+    @property
+    def log_pq(self) -> float:
+        """The size in bits of all the primes that any key is published under."""
+        return math.log2(math.prod(self.small + self.main + self.special))
 
     def basis(self, bits: int) -> Basis:
         main, small = prime_counts(bits)
@@ -84,9 +103,13 @@ class Chain:
         first = len(self.small) + len(self.main)
         return tuple(range(first, first + count))
 
-    def modulus(self, basis: Iterable[int]) -> int:
+    def product(self, basis: Iterable[int]) -> int:
         primes = self.primes
         return math.prod(primes[index] for index in basis)
+
+    def modulus(self, basis: Iterable[int]) -> int:
+        """The product, unless the primes only stand in for a chip's."""
+        return self.product(basis)
 
     def ratio(self, source: Basis, target: Basis) -> float:
         """What rescaling from one basis to the other divides by."""
@@ -116,6 +139,31 @@ class Chain:
         return Decomposition((0,), (bottom,), top, self.special_basis(len(bottom)), 1)
 
 
+@dataclass(frozen=True)
+class PrefixChain(Chain):
+    """For BFV, whose levels need no exact size: each is the fewest main primes that reach it.
+
+    A product needs as many primes again. It borrows the special ones, and no key has the others.
+    """
+
+    auxiliary: tuple[int, ...]
+
+    @staticmethod
+    def generate(
+        log_n: int, main: int, small: int, special: int, digit_limbs: int = 0, avoided: int = 0
+    ) -> Chain:
+        large, keyed = _large_primes(log_n, max(special, main) + main, avoided), special + main
+        primes = (), large[special:keyed], large[:special]
+        return PrefixChain(log_n, *primes, digit_limbs or special, large[keyed:])
+
+    @property
+    def primes(self) -> tuple[int, ...]:
+        return self.main + self.special + self.auxiliary
+
+    def basis(self, bits: int) -> Basis:
+        return tuple(range(math.ceil(bits / MAIN_BITS)))
+
+
 @lru_cache(maxsize=1 << 12)
 def _decompose(chain: Chain, basis: Basis, ranks: int) -> Decomposition:
     digits: dict[int, Basis] = defaultdict(tuple)
@@ -133,22 +181,24 @@ def _decompose(chain: Chain, basis: Basis, ranks: int) -> Decomposition:
 
 
 @cache
-def _is_prime(number: int) -> bool:
+def is_prime(number: int) -> bool:
+    """Of an odd number."""
     return all(number % divisor for divisor in range(3, math.isqrt(number) + 1, 2))
 
 
-def primes_from(start: int, step: int) -> Iterator[int]:
-    return filter(_is_prime, itertools.count(start + 1, step))
+def primes_from(start: int, step: int, avoided: int = 0) -> Iterator[int]:
+    return (n for n in itertools.count(start + 1, step) if n != avoided and is_prime(n))
 
 
-def _large_primes(log_n: int, count: int) -> tuple[int, ...]:
+def _large_primes(log_n: int, count: int, avoided: int) -> tuple[int, ...]:
     step = 2 << log_n
-    return tuple(itertools.islice(primes_from((1 << MAIN_BITS) - step, -step), count))
+    return tuple(itertools.islice(primes_from((1 << MAIN_BITS) - step, -step, avoided), count))
 
 
 @cache
-def _small_primes(log_n: int) -> tuple[int, ...]:
+def _small_primes(log_n: int, avoided: int) -> tuple[int, ...]:
     """Alternately above and below 2^25, so that their products stay near the nominal size."""
     step = 2 << log_n
-    pairs = zip(primes_from(1 << SMALL_BITS, step), primes_from((1 << SMALL_BITS) - step, -step))  # noqa: B905
+    above = primes_from(1 << SMALL_BITS, step, avoided)
+    pairs = zip(above, primes_from((1 << SMALL_BITS) - step, -step, avoided), strict=False)
     return tuple(itertools.islice(itertools.chain.from_iterable(pairs), 5))

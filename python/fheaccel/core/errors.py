@@ -21,6 +21,10 @@ class LevelError(FheError):
     """An operation on a ciphertext that has no multiplications left."""
 
 
+class NoiseError(FheError):
+    """Integers whose noise budget is exhausted."""
+
+
 class MissingKeyError(FheError):
     """An operation whose evaluation key was not generated."""
 

@@ -5,34 +5,41 @@ from __future__ import annotations
 import hashlib
 import math
 import numbers
-from dataclasses import astuple, dataclass
+from dataclasses import KW_ONLY, astuple, dataclass
 from functools import cached_property
 
-from fheaccel.core import bootstrap_levels
+from fheaccel.core import bootstrap_levels, integer_levels
 from fheaccel.core.bootstrap_levels import BootstrapSizes
-from fheaccel.core.chain import MAIN_BITS, SMALL_BITS, Chain, Level, prime_counts, span
-from fheaccel.core.cost import key_switch_cost
+from fheaccel.core.chain import Chain, Level, cheapest_lowest, prime_counts, span
 from fheaccel.core.errors import ParameterError
+from fheaccel.core.integer_levels import BFV, BGV
+from fheaccel.core.integer_shapes import MAX_PLAIN_MODULUS, Request
 from fheaccel.core.security import MAX_LOG_PQ
+from fheaccel.core.shapes import Shape, digit_widths, fastest_secure
 
+CKKS = "ckks"
 SCALE_BITS = range(30, 61, 5)
 MAX_DEPTH = 64
 # An overflow wraps around, and decryption sees it unless it lands within max_value again. That is
 # likeliest for a constant vector, which is a single coefficient: about one in 2^11.
 _GUARD_BITS = 12
 _MAX_MESSAGE_BITS = 85
+_MAX_HEADROOM = 40
 
 
 @dataclass(frozen=True, repr=False)
 class Params:
-    """Encryption parameters. Make them with `Params.ckks`."""
+    """Encryption parameters. Make them with `Params.ckks`, `Params.bgv` or `Params.bfv`."""
 
     depth: int
-    scale_bits: int
+    scale_bits: int  # What a multiplication takes of the modulus.
     max_value: float
     bootstrap: bool
     _lowest_bits: int
     _chain: Chain
+    _: KW_ONLY
+    scheme: str = CKKS
+    plain_modulus: int = 0  # For CKKS, which has none.
 
     @staticmethod
     def ckks(
@@ -59,24 +66,52 @@ class Params:
                 f"max_value is {max_value!r}; at scale_bits={scale_bits} it must be above 0 and at "
                 f"most {largest:.3g}, so scale the data down or lower scale_bits"
             )
-        if insecure not in (False, True) or bootstrap not in (False, True):
-            raise ParameterError("insecure and bootstrap must each be True or False")
-        rings = [*MAX_LOG_PQ] if log_n is None else [_whole_number("log_n", log_n, range(10, 17))]
-        if digits is not None:
-            digits = _whole_number("digits", digits, range(1, 129))
+        rings, digits = _ring_options(log_n, digits, bootstrap, insecure)
 
         message_bits = scale_bits + math.log2(max(max_value, 1))
         lowest = _lowest_bits(depth, scale_bits, message_bits, bootstrap)
         levels = [lowest + scale_bits * level for level in range(depth + 1)]
         shapes = [shape for ring in rings for shape in _shapes(ring, levels, digits, bootstrap)]
-        shapes.sort(key=_Shape.cost)
-        chain = next(filter(None, (shape.secure_chain() for shape in shapes)), None)
-        if chain is None:
+        if (shape := fastest_secure(shapes)) is None:
             largest_ring = [shape for shape in shapes if shape.log_n == rings[-1]]
             if not insecure:
-                raise _insecure(min(largest_ring, key=lambda shape: shape.special), digits)
-            chain = largest_ring[0].chain()
-        return Params(depth, scale_bits, float(max_value), bool(bootstrap), lowest, chain)
+                raise _insecure(min(largest_ring, key=lambda shape: shape.special), digits, CKKS)
+            shape = min(largest_ring, key=Shape.cost)
+        return Params(depth, scale_bits, float(max_value), bool(bootstrap), lowest, shape.chain())
+
+    @staticmethod
+    def bgv(
+        depth: int,
+        plain_modulus: int | None = None,
+        *,
+        headroom: int | None = None,
+        log_n: int | None = None,
+        digits: int | None = None,
+        bootstrap: bool = False,
+        insecure: bool = False,
+    ) -> Params:
+        """As `ckks`, for exact integers modulo `plain_modulus`, by default 65537.
+
+        Between two multiplications, sums and small factors may grow the noise by `headroom` bits:
+        by default 6, or as many as fit. With `bootstrap` a ciphertext holds one bit.
+        """
+        if plain_modulus is None:
+            plain_modulus = 2 if bootstrap is True else 65537
+        options = headroom, log_n, digits, bootstrap, insecure
+        return _integer_params(BGV, depth, plain_modulus, *options)
+
+    @staticmethod
+    def bfv(
+        depth: int,
+        plain_modulus: int = 65537,
+        *,
+        headroom: int | None = None,
+        log_n: int | None = None,
+        digits: int | None = None,
+        insecure: bool = False,
+    ) -> Params:
+        """As `bgv`. A multiplication is slower, and takes less of the modulus."""
+        return _integer_params(BFV, depth, plain_modulus, headroom, log_n, digits, False, insecure)
 
     @property
     def log_n(self) -> int:
@@ -84,12 +119,12 @@ class Params:
 
     @property
     def slots(self) -> int:
-        return 1 << (self.log_n - 1)
+        return 1 if self.plain_modulus == 2 else 1 << (self.log_n - 1)
 
     @property
     def log_pq(self) -> float:
         """The size in bits of all the primes that any key is published under."""
-        return _log_pq(self._chain)
+        return self._chain.log_pq
 
     @property
     def secure(self) -> bool:
@@ -98,13 +133,22 @@ class Params:
 
     def __repr__(self) -> str:
         levels = f"{self.depth} levels{' after a bootstrap' if self.bootstrap else ''}"
+        unit = f"modulo {t}" if (t := self.plain_modulus) else f"scale 2^{self.scale_bits}"
         return (
-            f"CKKS, N = 2^{self.log_n}, {levels}, scale 2^{self.scale_bits}, "
+            f"{self.scheme.upper()}, N = 2^{self.log_n}, {levels}, {unit}, "
             f"log PQ = {self.log_pq:.0f}, {'128-bit security' if self.secure else 'INSECURE'}"
         )
 
     @cached_property
     def _levels(self) -> tuple[Level, ...]:
+        if self.plain_modulus:
+            chain, squares = self._chain, self.scheme == BGV
+            bits = [self._lowest_bits + self.scale_bits * i for i in range(self.depth, -1, -1)]
+            # BFV's products need the message to be the top digits, as this scale makes it.
+            scale = -chain.product(chain.basis(bits[0]))
+            return tuple(
+                integer_levels.descend(chain, bits, scale, self.plain_modulus, squares)[::-1]
+            )
         bottom = Level(self._lowest_bits, 2.0**self.scale_bits)
         return self._chain.ladder(bottom, [self.scale_bits] * self.depth)
 
@@ -112,58 +156,65 @@ class Params:
     def _bootstrap_sizes(self) -> BootstrapSizes:
         return BootstrapSizes.below(self._lowest_bits)
 
+    @property
+    def _extraction_step(self) -> int:
+        """The size of the levels in a BGV bootstrap."""
+        return integer_levels.bootstrap_step(self.log_n)
+
+    @property
+    def _limits_noise(self) -> bool:
+        return True
+
     @cached_property
     def _fingerprint(self) -> str:
         return hashlib.sha256(repr(astuple(self)).encode()).hexdigest()[:32]
 
 
-@dataclass(frozen=True)
-class _Shape:
-    """A chain's prime counts."""
+def _integer_params(
+    scheme: str,
+    depth: int,
+    plain_modulus: int,
+    headroom: int | None,
+    log_n: int | None,
+    digits: int | None,
+    bootstrap: bool,
+    insecure: bool,
+) -> Params:
+    depth = _whole_number("depth", depth, range(MAX_DEPTH + 1))
+    modulus = _whole_number("plain_modulus", plain_modulus, range(2, MAX_PLAIN_MODULUS))
+    if headroom is not None:
+        headroom = _whole_number("headroom", headroom, range(_MAX_HEADROOM + 1))
+    rings, digits = _ring_options(log_n, digits, bootstrap, insecure)
+    if bootstrap and modulus != 2:
+        raise ParameterError(
+            f"a BGV bootstrap refreshes one bit, not integers modulo {modulus}; use "
+            "plain_modulus=2, or a greater depth in place of bootstrap"
+        )
+    request = Request(scheme, depth, modulus, rings, digits, headroom, bootstrap, insecure)
+    shape, sizes = request.choose()
+    if not (insecure or shape.is_secure()):
+        raise _insecure(shape, digits, scheme)
+    fields = depth, sizes.step, modulus - 1.0, bool(bootstrap), sizes.lowest, shape.chain()
+    return Params(*fields, scheme=scheme, plain_modulus=modulus)
 
-    log_n: int
-    main: int
-    small: int
-    special: int
-    digit_limbs: int
 
-    def cost(self) -> float:
-        limbs = self.main + self.small
-        digits = math.ceil(limbs / self.digit_limbs)
-        return key_switch_cost(limbs, digits, self.digit_limbs) * (1 << self.log_n)
-
-    def chain(self) -> Chain:
-        return Chain.generate(self.log_n, self.main, self.small, self.special, self.digit_limbs)
-
-    def secure_chain(self) -> Chain | None:
-        # Primes are within half a bit of their nominal size; most shapes fail without any.
-        if (MAIN_BITS - 0.5) * (self.main + self.special) + (SMALL_BITS - 0.5) * self.small > (
-            MAX_LOG_PQ[self.log_n]
-        ):
-            return None
-        chain = self.chain()
-        return chain if _log_pq(chain) <= MAX_LOG_PQ[self.log_n] else None
-
-
-def _log_pq(chain: Chain) -> float:
-    return math.log2(math.prod(chain.primes))
+def _ring_options(
+    log_n: int | None, digits: int | None, bootstrap: bool, insecure: bool
+) -> tuple[list[int], int | None]:
+    if insecure not in (False, True) or bootstrap not in (False, True):
+        raise ParameterError("insecure and bootstrap must each be True or False")
+    rings = [*MAX_LOG_PQ] if log_n is None else [_whole_number("log_n", log_n, range(10, 17))]
+    return rings, digits if digits is None else _whole_number("digits", digits, range(1, 129))
 
 
 def _lowest_bits(depth: int, scale_bits: int, message_bits: float, bootstrap: bool) -> int:
     if bootstrap:
         step = bootstrap_levels.to_coefficients_step(message_bits)
         return bootstrap_levels.BOTTOM_BITS + bootstrap_levels.TO_COEFFICIENTS_MATRICES * step
-
-    def limbs(lowest: int) -> float:
-        levels = range(lowest, lowest + scale_bits * depth + 1, scale_bits)
-        possible = all(prime_counts(bits)[0] >= 0 for bits in levels)
-        return sum(span(levels)) if possible else math.inf
-
-    least = 5 * math.ceil((message_bits + _GUARD_BITS) / 5)
-    return min(range(least, least + MAIN_BITS, 5), key=limbs)
+    return cheapest_lowest(message_bits + _GUARD_BITS, scale_bits, depth)
 
 
-def _shapes(log_n: int, levels: list[int], digits: int | None, bootstrap: bool) -> list[_Shape]:
+def _shapes(log_n: int, levels: list[int], digits: int | None, bootstrap: bool) -> list[Shape]:
     if bootstrap:
         sizes = BootstrapSizes.below(levels[0])
         plans = [
@@ -176,23 +227,22 @@ def _shapes(log_n: int, levels: list[int], digits: int | None, bootstrap: bool) 
             *(bits for plan in plans for bits in plan.to_slots + plan.reduction),
         ]
     main, small = span(levels)
-    counts = [digits] if digits else range(1, main + small + 1)
-    widths = sorted({math.ceil((main + small) / count) for count in counts})
+    widths = digit_widths(main + small, digits)
     # A raised polynomial is one digit, as large as the bottom.
     least = sum(prime_counts(bootstrap_levels.BOTTOM_BITS)) if bootstrap else 1
-    return [_Shape(log_n, main, small, max(width, least), width) for width in widths]
+    return [Shape(log_n, main, small, max(width, least), width) for width in widths]
 
 
-def _insecure(shape: _Shape, digits: int | None) -> ParameterError:
-    cures = ["lower depth or scale_bits"]
+def _insecure(shape: Shape, digits: int | None, scheme: str) -> ParameterError:
+    cures = [f"lower depth or {'scale_bits' if scheme == CKKS else 'plain_modulus'}"]
     if shape.log_n < max(MAX_LOG_PQ):
         cures.append("raise log_n")
-    else:
+    elif scheme == CKKS:
         cures.append("bootstrap at a lower depth")
     if digits is not None:
         cures.append("allow more digits")
     return ParameterError(
-        f"insecure parameters: they need a modulus of {math.ceil(_log_pq(shape.chain()))} bits, "
+        f"insecure parameters: they need a modulus of {math.ceil(shape.chain().log_pq)} bits, "
         f"and N = 2^{shape.log_n} allows {MAX_LOG_PQ[shape.log_n]} at 128-bit security; "
         f"{', '.join(cures)}, or for a test pass insecure=True"
     )

@@ -90,6 +90,12 @@ class Secret:
                 factors = [self.chain.modulus({*shape.basis} & {*special})]
             yield name, new._switch_key(_sum(self.ring, shape.basis, old), shape, factors)
 
+    def encrypt_gsw(self, message: int, shape: keys.KeyShape) -> list[keys.SwitchKey]:
+        """The rows of a ring GSW ciphertext are keys: from the message, and it times the secret."""
+        factors = [self._indicator(digit, 1) for digit in shape.digits]
+        rows = (_sum(self.ring, shape.basis, Term(x, message)) for x in (None, self.poly))
+        return [self._switch_key(row, shape, factors) for row in rows]
+
     def _indicator(self, digit: int, ranks: int) -> int:
         """1 modulo the digit's primes, and 0 modulo all others."""
         chain = self.chain

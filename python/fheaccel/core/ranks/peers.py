@@ -11,7 +11,14 @@ import numpy as np
 
 from fheaccel.core import errors
 from fheaccel.core.arrays import Array
-from fheaccel.core.errors import DeviceError, FheError, MismatchError, RangeError, RankError
+from fheaccel.core.errors import (
+    DeviceError,
+    FheError,
+    MismatchError,
+    NoiseError,
+    RangeError,
+    RankError,
+)
 from fheaccel.core.ranks.watchdog import name_ranks
 
 if TYPE_CHECKING:
@@ -80,7 +87,7 @@ class Peers:
         watchdog.check()
         try:
             yield
-        except (RankError, RangeError):  # All the ranks raise these.
+        except (RankError, RangeError, NoiseError):  # All the ranks raise these.
             raise
         except BaseException as error:
             if isinstance(error, DeviceError):

@@ -208,22 +208,28 @@ class EncryptedEvaluator(Evaluator):
             yield from _pairs(halves)
 
     def _switch_key(
-        self, name: str, basis: Basis, operand: Sequence[Term], rest: Sums, target: Basis
+        self,
+        name: str,
+        basis: Basis,
+        operand: Sequence[Term],
+        rest: Sums,
+        target: Basis,
+        factor: int = 1,
     ) -> list[Poly]:
         flow = self._flow(basis)
         # One call reads the factors once; but between ranks, the rest hides a transfer.
         alone = len(self.team) == 1
-        lifted, *early = self._lift(flow, [operand, *rest] if alone else [operand])
+        lifted, *early = self._lift(flow, [operand, *rest] if alone else [operand], factor)
 
         def addends() -> Sums:
-            return [[Term(half)] for half in early or self._lift(flow, rest)]
+            return [[Term(half)] for half in early or self._lift(flow, rest, factor)]
 
         return self.switcher.switch(flow, [(lifted, name, 0)], addends, target)
 
-    def _lift(self, flow: Flow, sums: Sums) -> list[Poly]:
+    def _lift(self, flow: Flow, sums: Sums, factor: int = 1) -> list[Poly]:
         """Times the special modulus, as key switching takes its operands."""
         special = self.chain.modulus(flow.split.special)
-        return native.sum_products(self.ring, flow.limbs(self.rank), sums, special)
+        return native.sum_products(self.ring, flow.limbs(self.rank), sums, special * factor)
 
     def _rounded(self, flow: Flow, x: Poly) -> Poly:
         """The nearest multiple of the special modulus."""

@@ -28,6 +28,7 @@ class Value:
     data: Any  # The evaluator's own.
     level: Level
     slots: int
+    noise: float = 0.0  # Of integers, as core.noise estimates it.
 
     def with_scale(self, scale: float) -> Value:
         """The same polynomial, read at another scale: a free product with a constant."""

@@ -11,7 +11,6 @@ import numpy as np
 from fheaccel import _native as native
 from fheaccel.core.arrays import Array
 from fheaccel.core.chain import Basis
-from fheaccel.schemes.ckks.encoding import encode
 from fheaccel.schemes.evaluation.evaluator import GiantStep, Schedule
 
 # Giant steps are summed in batches with about this much plaintext, each reading the babies once.
@@ -38,7 +37,10 @@ class Plaintexts:
         self._kept: OrderedDict[tuple[Schedule, Basis, float], list[Batch]] = OrderedDict()
 
     def vector(self, basis: Basis, values: Array, scale: float) -> native.Poly:
-        return encode(self._ring, basis, values, scale)
+        return native.encode(self._ring, basis, values[None], scale)[0]
+
+    def polynomial(self, basis: Basis, coefficients: Array) -> native.Poly:
+        return native.from_coefficients(self._ring, basis, coefficients[None])[0]
 
     def batches(self, schedule: Schedule, basis: Basis, scale: float) -> Iterator[Batch]:
         """The giant steps from last to first, each with a plaintext for each of its terms."""

@@ -75,7 +75,7 @@ class Switcher:
             flow.split.basis,
             flow.split.special,
             addends,
-            target,
+            None if target == flow.split.extended else target,  # There is no special modulus.
         )
         return _DATAFLOWS[flow.dataflow](self._team(flow.team), job)
 

@@ -112,6 +112,12 @@ class _Plaintexts(Plaintexts):
             self._ev.note(polys, [self._ev.witness.plaintexts.vector(basis, values, scale)])
         return polys[0]
 
+    def polynomial(self, basis: Basis, coefficients: Array) -> Poly:
+        polys = native.trace_encode(self._ring, basis, 1, int(np.log2(len(coefficients))) - 1)
+        if self._ev.witness:
+            self._ev.note(polys, [self._ev.witness.plaintexts.polynomial(basis, coefficients)])
+        return polys[0]
+
     def encoder(self, schedule: Schedule, basis: Basis, scale: float) -> Encoder:
         ev, log_slots = self._ev, schedule.matrix.period.bit_length() - 1
         real = ev.witness and ev.witness.plaintexts.encoder(schedule, basis, scale)

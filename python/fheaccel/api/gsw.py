@@ -1,0 +1,88 @@
+"""Encrypted bits that choose between ciphertexts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from fheaccel.api.ciphertext import Ciphertext, common_context, require_context, with_noise
+from fheaccel.api.engine import Engine
+from fheaccel.api.keyset import require_same_secret
+from fheaccel.api.operators import Multiplier
+from fheaccel.api.values import require_type
+from fheaccel.compiler import operations
+from fheaccel.core import keys
+from fheaccel.core.digest import digest
+from fheaccel.core.errors import InputError
+from fheaccel.core.params import Params
+from fheaccel.schemes import gsw
+from fheaccel.schemes.evaluation.switching import Switcher
+
+if TYPE_CHECKING:
+    from fheaccel.api.context import Context
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GswCiphertext(Multiplier):
+    """A bit, made by `SecretKey.encrypt_gsw`. Its products with ciphertexts take no level."""
+
+    params: Params
+    _secret_id: str
+    _rows: tuple[keys.SwitchKey, ...]
+    _placed: tuple[Engine, Switcher] | None = field(default=None, metadata={"stored": False})
+
+    def to(self, context: Context) -> GswCiphertext:
+        """Kept on the context's device, instead of being copied there at each use."""
+        return self._to(require_context(context))
+
+    def __mul__(self, x: Ciphertext) -> Ciphertext:
+        """The external product: `x` if the bit is 1, and otherwise zeros."""
+        require_type(x, Ciphertext, "what a GSW ciphertext multiplies")
+        return self._select([x])
+
+    __rmul__ = __mul__
+
+    def select(self, if_one: Ciphertext, if_zero: Ciphertext) -> Ciphertext:
+        """A multiplexer: one of the two, at the lower of their levels."""
+        for name, x in ("if_one", if_one), ("if_zero", if_zero):
+            require_type(x, Ciphertext, name)
+        return self._select([if_one, if_zero])
+
+    def __bool__(self) -> bool:
+        raise InputError("an encrypted bit cannot decide a branch; use its select method")
+
+    def __repr__(self) -> str:
+        return f"GswCiphertext({self._placed[0].device if self._placed else 'no context'})"
+
+    @property
+    def _fingerprint(self) -> str:
+        return digest([row.seed for row in self._rows])
+
+    def _select(self, operands: Sequence[Ciphertext]) -> Ciphertext:
+        require_same_secret(self, operands[0], "the operands")
+        context = common_context(operands, self._placed and self._placed[0])
+        ev, placed = context._evaluator, self._to(context)._placed
+        assert placed
+        operands, level = [x._to(context) for x in operands], min(x.level for x in operands)
+        with context._working("select"):
+            first, *rest = (operations.lower(ev, x._value, level) for x in operands)
+            value = gsw.select(ev, placed[1], first, rest[0] if rest else None)
+        histories = [x._history for x in operands]
+        return replace(
+            operands[0],
+            _value=value,
+            _length=max(map(len, operands)),
+            _is_complex=any(x._is_complex for x in operands),
+            _limit=with_noise(max(x._limit for x in operands), value, self.params),
+            _history=digest([self._fingerprint, histories]) if context._peers.others else "",
+        )
+
+    def _to(self, context: Engine) -> GswCiphertext:
+        if self._placed and self._placed[0] is context:
+            return self
+        peers, what = context._peers, "the GSW ciphertext and the context's keys"
+        peers.together("to", lambda: require_same_secret(self, context._label, what))
+        cure = "encrypt once, then load one file on every rank or use group.broadcast"
+        peers.agree("to", {"ciphertexts": self._fingerprint}, cure)
+        return replace(self, _placed=(context, gsw.place(context._evaluator, self._rows)))
