@@ -171,6 +171,25 @@ def test_mod_up_gives_each_digit_centred(make_ring, sizes):
         assert np.array_equal(native.inverse_ntt(raised).residues(), expected % moduli(everything))
 
 
+@pytest.mark.parametrize("bits", [1, 7, 15, 29, 30])
+def test_limbs_split_into_balanced_digits(make_ring, bits):
+    ring, basis = make_ring(10), [0, 35]
+    words = np.stack([np.random.default_rng(bits).integers(0, PRIMES[i], 1024) for i in basis])
+    words[:, :4] = (moduli(basis) - 1) * [0, 1, 1, 2] // 2 + [0, 0, 1, 0]
+    x = native.ntt(Poly(ring, basis, words))
+    for prime, limb in zip(basis, words, strict=True):
+        q = PRIMES[prime]
+        count = -(-q.bit_length() // bits)
+        total = 0
+        for place, poly in enumerate(native.split_limbs([x], [[prime]] * count, bits, FEW)):
+            residues = integers(native.inverse_ntt(poly))
+            digit = (residues[-1] + PRIMES[FEW[-1]] // 2) % PRIMES[FEW[-1]] - PRIMES[FEW[-1]] // 2
+            assert np.array_equal(residues, digit % moduli(FEW))
+            assert abs(digit).max() <= 1 << (bits - 1)
+            total += digit << bits * place
+        assert np.array_equal(total, (limb + q // 2) % q - q // 2)
+
+
 @pytest.mark.parametrize(
     ("log_n", "source", "target"),
     [

@@ -72,6 +72,11 @@ void bind_basis_changes(py::module_& m) {
       [](const std::vector<Poly>& polys, const std::vector<Basis>& digits, const Basis& basis,
          const Spread& spread) { return mod_up(polys, digits, basis, spread); },
       "polys"_a, "digits"_a, "basis"_a, "spread"_a = Spread{}, WithoutGil());
+  m.def(
+      "split_limbs",
+      [](const std::vector<Poly>& polys, const std::vector<Basis>& digits, int bits,
+         const Basis& basis) { return split_limbs(polys, digits, bits, basis); },
+      WithoutGil());
   m.def("mod_switch", mod_switch, "polys"_a, "source"_a, "target"_a, "spread"_a = Spread{},
         "factor"_a = 1, WithoutGil());
 }
@@ -85,7 +90,9 @@ void bind_dataflows(py::module_& m) {
       }));
   py::class_<KeySwitch>(m, "KeySwitch")
       .def(py::init<std::vector<Poly>, std::vector<std::vector<KeyUse>>, std::vector<Basis>, Basis,
-                    Basis, std::function<std::vector<Sum>()>, std::optional<Basis>>());
+                    Basis, std::function<std::vector<Sum>()>, std::optional<Basis>, int>(),
+           "operands"_a, "uses"_a, "digits"_a, "basis"_a, "special"_a, "addends"_a, "target"_a,
+           "base_bits"_a = 0);
   m.def("broadcast", broadcast, WithoutGil());
   m.def("ring", ring, WithoutGil());
   m.def("input_broadcast", input_broadcast, WithoutGil());

@@ -46,6 +46,9 @@ struct Transform {
 // and then out[t] = NTT(z[t]) + addend_factor * addend. Source words are below 2^30, but need not
 // be below a target's prime, and the weighted sum fits 64 bits. Zero weights leave the conversion
 // approximate.
+//
+// With `digits`, z[t] is instead digit t of the one source. A call has them in all its conversions
+// or in none.
 struct Conversion {
   struct Source {
     const Word* limb;
@@ -60,7 +63,12 @@ struct Conversion {
   std::vector<Source> sources;
   std::vector<Target> targets;
   std::vector<Word> matrix;  // By rows of sources.size() + 1 residues.
+  std::vector<Digit> digits;
 };
+
+inline bool has_digits(const std::vector<Conversion>& conversions) {
+  return !conversions.empty() && !conversions[0].digits.empty();
+}
 
 // What a limb is part of. No kernel depends on it, but where a chip gets the limb from does.
 enum class Role : int32_t { kCiphertext, kPlaintext, kKey, kSeededKey };

@@ -44,6 +44,26 @@ FHEACCEL_INLINE Word montgomery_inverse(Word q) {
   return inverse;
 }
 
+// With c the centred form of a residue of `modulus`, and halves rounded up, this is
+//   round(c / 2^shift) - 2^bits * round(c / 2^(shift + bits)),
+// which is at most 2^(bits - 1) in magnitude. A residue's digits, each times 2^shift, add up to c.
+struct Digit {
+  Word modulus;
+  int shift, bits;
+};
+
+// In two's complement. The bias keeps the shifts unsigned, and cancels.
+template <class Words>
+FHEACCEL_INLINE Words digit_of(Words y, Digit digit) {
+  const Words biased = (y > digit.modulus / 2 ? y - digit.modulus : y) + (Word{1} << kWordBits);
+  const int low = digit.shift, high = low + digit.bits < kWordBits ? low + digit.bits : kWordBits;
+  const Words above = (biased + (Word{1} << high >> 1)) >> high;
+  return ((biased + (Word{1} << low >> 1)) >> low) - (above << (high - low));
+}
+
+// A multiple of q that makes any digit positive, and leaves it below 2^31.
+FHEACCEL_INLINE Word digit_offset(Word q) { return (kWordMask / 2 / q + 1) * q; }
+
 FHEACCEL_INLINE Word bit_reverse(Word i, int bits) {
 #ifdef __CUDA_ARCH__
   return __brev(i) >> (32 - bits);

@@ -23,6 +23,30 @@ std::vector<Poly> mod_up(const std::vector<Poly>& polys, const std::vector<Basis
   return raised;
 }
 
+std::vector<Poly> split_limbs(const std::vector<Poly>& polys, const std::vector<Basis>& digits,
+                              int bits, const Basis& basis, const Spread& spread,
+                              const Meanwhile& meanwhile) {
+  const RingPtr& ring = polys.at(0).ring();
+  Conversions conversions(ring);
+  std::vector<Poly> raised;
+  for (const Poly& x : polys) {
+    int shift = 0;
+    for (size_t d = 0; d < digits.size(); ++d) {
+      shift = d > 0 && digits[d] == digits[d - 1] ? shift + bits : 0;
+      if (digits[d].size() != 1 || bits < 1 || bits > kWordBits || shift >= kWordBits) {
+        throw std::invalid_argument("a digit in a base lies within one limb");
+      }
+      if (shift == 0) conversions.add(x, digits[d], {});
+      const Digit digit{ring->prime(digits[d][0]), shift, bits};
+      Poly& out = raised.emplace_back(ring, x.log_size());
+      for (int prime : basis)
+        conversions.add_target({out.add_limb(prime), prime, nullptr, 0}, digit);
+    }
+  }
+  conversions.run(spread, polys.size(), meanwhile);
+  return raised;
+}
+
 // With D the dropped primes and A the added ones, the result is (x * A - (x * A mod D)) / D.
 std::vector<Poly> mod_switch(const std::vector<Poly>& polys, const Basis& from, const Basis& to,
                              const Spread& spread, const Integer& factor) {

@@ -10,9 +10,11 @@ namespace {
 Conversion slice(const Conversion& whole, size_t part, size_t parts) {
   const size_t count = whole.targets.size(), row = whole.sources.size() + 1;
   const size_t first = count * part / parts, last = count * (part + 1) / parts;
+  const size_t digits = whole.digits.empty() ? 0 : 1;
   return {whole.sources,
           {whole.targets.begin() + first, whole.targets.begin() + last},
-          {whole.matrix.begin() + first * row, whole.matrix.begin() + last * row}};
+          {whole.matrix.begin() + first * row, whole.matrix.begin() + last * row},
+          {whole.digits.begin() + first * digits, whole.digits.begin() + last * digits}};
 }
 
 }  // namespace
@@ -56,6 +58,11 @@ void Conversions::add_target(const Conversion::Target& target, Word factor) {
   Conversion& conversion = conversions_.back();
   conversion.targets.push_back(target);
   conversion.matrix.insert(conversion.matrix.end(), row.begin(), row.end());
+}
+
+void Conversions::add_target(const Conversion::Target& target, Digit digit) {
+  add_target(target, 1);
+  conversions_.back().digits.push_back(digit);
 }
 
 void Conversions::run(const Spread& spread, size_t polys, const Meanwhile& meanwhile) {

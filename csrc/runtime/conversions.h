@@ -29,6 +29,8 @@ class Conversions {
   void add(const Poly& x, const Basis& sources, const Basis& multiplier);
   // The target receives `factor` times the latest conversion.
   void add_target(const Conversion::Target& target, Word factor);
+  // The target receives that digit of the latest conversion, whose source is one prime.
+  void add_target(const Conversion::Target& target, Digit digit);
 
   // `meanwhile` is other work, done while the first limbs travel. `polys` is only counted.
   void run(const Spread& spread, size_t polys, const Meanwhile& meanwhile);

@@ -24,9 +24,11 @@ std::vector<Poly> key_products(const KeySwitch& job, const Spread& spread, const
   };
   for (size_t first = 0; first < job.operands.size(); first += step) {
     const size_t last = std::min(first + step, job.operands.size());
+    const std::vector<Poly> operands(job.operands.begin() + first, job.operands.begin() + last);
+    const Meanwhile meanwhile = first == 0 ? start : nullptr;
     const std::vector<Poly> raised =
-        mod_up({job.operands.begin() + first, job.operands.begin() + last}, job.digits, limbs,
-               spread, first == 0 ? start : nullptr);
+        job.base_bits ? split_limbs(operands, job.digits, job.base_bits, limbs, spread, meanwhile)
+                      : mod_up(operands, job.digits, limbs, spread, meanwhile);
     std::set<size_t> grown;
     for (size_t x = first; x < last; ++x) {
       const Poly* digits = raised.data() + (x - first) * job.digits.size();
@@ -49,7 +51,7 @@ std::vector<Poly> key_products(const KeySwitch& job, const Spread& spread, const
 }
 
 std::vector<Poly> mod_down(const KeySwitch& job, const Spread& spread, std::vector<Poly> halves) {
-  if (!job.target) return halves;
+  if (!job.target || (job.special.empty() && *job.target == job.basis)) return halves;
   return mod_switch(halves, joined(job.basis, job.special), *job.target, spread);
 }
 

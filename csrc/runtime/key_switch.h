@@ -30,6 +30,8 @@ struct KeySwitch {
   std::function<std::vector<Sum>()> addends;
   // Without one, the results stay over both bases and keep the factor P.
   std::optional<Basis> target;
+  // Unless zero, `digits` are those of split_limbs, which need no special primes.
+  int base_bits = 0;
 };
 
 // Each gives the two halves of each result in turn. The first three give the same bits.

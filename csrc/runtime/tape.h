@@ -28,6 +28,7 @@ struct Tape {
   };
 
   // Each target is the NTT of the centred sum of the sources times its factors, plus its addend.
+  // A digit of a limb is noted as the whole limb, which costs a chip the same.
   struct Conversion {
     struct Target {
       LimbId out, addend;

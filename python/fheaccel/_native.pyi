@@ -125,6 +125,7 @@ class KeySwitch:
         special: Sequence[int],
         addends: Callable[[], Sequence[Sequence[Term]]],
         target: Sequence[int] | None,
+        base_bits: int = 0,
         /,
     ) -> None: ...
 
@@ -185,6 +186,9 @@ def mod_up(
     digits: Sequence[Sequence[int]],
     basis: Sequence[int],
     spread: Spread = ...,
+) -> list[Poly]: ...
+def split_limbs(
+    polys: Sequence[Poly], digits: Sequence[Sequence[int]], bits: int, basis: Sequence[int], /
 ) -> list[Poly]: ...
 def mod_switch(
     polys: Sequence[Poly],

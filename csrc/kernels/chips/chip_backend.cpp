@@ -73,6 +73,8 @@ class ChipBackend final : public ForwardingBackend {
   }
 
   void convert(int log_size, const std::vector<Conversion>& conversions) override {
+    // None of these chips has a unit for them.
+    if (has_digits(conversions)) return inner().convert(log_size, conversions);
     for (const Conversion& conversion : conversions) {
       if (conversion.targets.empty()) continue;
       const Limbs converted = change_basis(log_size, conversion);

@@ -145,6 +145,7 @@ class CpuBackend final : public Backend {
   }
 
   void convert(int log_size, const std::vector<Conversion>& conversions) override {
+    if (has_digits(conversions)) return split(log_size, conversions);
     std::vector<ConversionTables> tables;
     std::vector<const Conversion::Target*> targets;
     for (const Conversion& conversion : conversions) {
@@ -228,6 +229,23 @@ class CpuBackend final : public Backend {
   }
 
  private:
+  void split(int log_size, const std::vector<Conversion>& conversions) {
+    std::vector<std::pair<const Conversion*, size_t>> tasks;
+    for (const Conversion& conversion : conversions) {
+      for (size_t t = 0; t < conversion.targets.size(); ++t) {
+        prepare_twiddles(conversion.targets[t].prime);
+        tasks.push_back({&conversion, t});
+      }
+    }
+    threads_.for_each(tasks.size(), [&](size_t i) {
+      const auto [conversion, t] = tasks[i];
+      const auto& [out, prime, addend, addend_factor] = conversion->targets[t];
+      kernels_.take_digit(primes_[prime], conversion->digits[t], conversion->sources[0].limb, out,
+                          size_t{1} << log_size);
+      kernels_.ntt(primes_[prime], log_size, out, out, addend, addend_factor);
+    });
+  }
+
   // On first use, since a client touches few of the primes.
   void prepare_twiddles(int index) {
     Prime& prime = primes_[index];

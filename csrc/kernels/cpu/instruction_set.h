@@ -32,9 +32,9 @@ void sample_small(const Seed& seed, const Nonce& nonce, const uint64_t* threshol
   });
 }
 
-constexpr LimbKernels kKernels = {
-    kLanes,         ntt,          inverse_ntt,     convert, sum_products,
-    sample_uniform, sample_small, bare_butterflies};
+constexpr LimbKernels kKernels = {kLanes,         ntt,          inverse_ntt,
+                                  convert,        take_digit,   sum_products,
+                                  sample_uniform, sample_small, bare_butterflies};
 
 }  // namespace
 }  // namespace fheaccel::cpu

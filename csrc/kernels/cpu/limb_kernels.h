@@ -60,6 +60,8 @@ struct LimbKernels {
   void (*inverse_ntt)(const Prime&, int log_size, const Word* in, Word* out, Word factor);
   // For at most kConvertTileWords words. Leaves them below 3q.
   void (*convert)(const ConvertJob&, size_t begin, size_t words);
+  // Leaves the words below 2q.
+  void (*take_digit)(const Prime&, Digit, const Word* in, Word* out, size_t size);
   void (*sum_products)(const Prime&, const ProductTerm* terms, int count, Word factor, Word* out,
                        size_t begin, size_t end);
   void (*sample_uniform)(const Seed&, const Nonce&, Word q, Word* out, size_t size);

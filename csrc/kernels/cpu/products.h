@@ -73,6 +73,14 @@ void convert(const ConvertJob& job, size_t begin, size_t words) {
   }
 }
 
+void take_digit(const Prime& prime, Digit digit, const Word* in, Word* out, size_t size) {
+  const Vec q = broadcast(prime.q), offset = broadcast(digit_offset(prime.q));
+  const Multiplier one = multiplier_for(1, prime.q);
+  for (size_t i = 0; i < size; i += kLanes) {
+    store(out + i, multiply(digit_of(load(in + i), digit) + offset, one, q));
+  }
+}
+
 // As many vectors as keep their sums in registers.
 constexpr int kChunk = 4;
 constexpr size_t kChunkWords = kChunk * kLanes;

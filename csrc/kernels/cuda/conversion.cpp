@@ -57,7 +57,9 @@ Converter::Choice Converter::requested_choice() {
 
 void Converter::add(Launches& launches, int log_size,
                     const std::vector<Conversion>& conversions) const {
-  if (prefers_tensor_cores(log_size, conversions)) {
+  if (has_digits(conversions)) {
+    add_digits(launches, log_size, conversions);
+  } else if (prefers_tensor_cores(log_size, conversions)) {
     add_tensor(launches, log_size, conversions);
   } else {
     add_plain(launches, log_size, conversions);
@@ -92,11 +94,30 @@ bool Converter::prefers_tensor_cores(int log_size,
   return winners[shape] = tensor_wins;
 }
 
+void Converter::add_digits(Launches& launches, int log_size,
+                           const std::vector<Conversion>& conversions) const {
+  std::vector<DigitJob> jobs;
+  for (const auto& [sources, targets, matrix, digits] : conversions) {
+    for (size_t t = 0; t < targets.size(); ++t) {
+      const Word q = moduli_[targets[t].prime].q;
+      jobs.push_back({sources[0].limb,
+                      targets[t].out,
+                      digits[t],
+                      digit_offset(q),
+                      0 - q,
+                      {1, shoup_companion(1, q)}});
+    }
+  }
+  launches.add([log_size, jobs = launches.place(jobs)](cudaStream_t stream, std::byte* base) {
+    launch_digits(stream, log_size, jobs(base));
+  });
+}
+
 void Converter::add_plain(Launches& launches, int log_size,
                           const std::vector<Conversion>& conversions) const {
   std::vector<ConversionGroup> groups;
   std::vector<ConversionColumn> columns;
-  for (const auto& [sources, targets, matrix] : conversions) {
+  for (const auto& [sources, targets, matrix, digits] : conversions) {
     for (size_t t = 0; t < targets.size(); ++t) {
       if (t % kGroupTargets == 0) {
         groups.push_back({{}, static_cast<int>(columns.size()), static_cast<int>(sources.size())});

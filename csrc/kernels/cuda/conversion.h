@@ -21,6 +21,8 @@ class Converter {
   static Choice requested_choice();
 
   bool prefers_tensor_cores(int log_size, const std::vector<Conversion>& conversions) const;
+  void add_digits(Launches& launches, int log_size,
+                  const std::vector<Conversion>& conversions) const;
   void add_plain(Launches& launches, int log_size,
                  const std::vector<Conversion>& conversions) const;
   void add_tensor(Launches& launches, int log_size,

@@ -66,7 +66,24 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+__global__ void __launch_bounds__(kThreads)
+    take_digits(const DigitJob* __restrict__ jobs, int log_tiles) {
+  const DigitJob job = jobs[job_index(log_tiles)];
+  const Word first = (tile_index(log_tiles) << kLogTile) + threadIdx.x * kWords;
+  auto z = Run<kWords>::load(global(job.source) + first);
+#pragma unroll
+  for (int i = 0; i < kWords; ++i) {
+    z[i] = multiply(digit_of(z[i], job.digit) + job.offset, job.one, job.minus_q);
+  }
+  z.store(global(job.out) + first);
+}
+
 }  // namespace
+
+void launch_digits(cudaStream_t stream, int log_size, Table<DigitJob> jobs) {
+  const int log_tiles = log_size - kLogTile;
+  launch(take_digits, stream, jobs.count << log_tiles, kThreads, jobs.rows, log_tiles);
+}
 
 void launch_conversions(cudaStream_t stream, int log_size, Table<ConversionGroup> groups,
                         Table<ConversionColumn> columns) {

@@ -65,8 +65,18 @@ struct alignas(16) ConversionGroup {
 void launch_conversions(cudaStream_t stream, int log_size, Table<ConversionGroup> groups,
                         Table<ConversionColumn> columns);
 
-// The same on tensor cores, as a product of matrices of bytes. A step takes kStepSources sources,
-// and the last place of the last step is the quotient's.
+// A target that takes a digit of its source instead.
+struct alignas(16) DigitJob {
+  const Word* source;
+  Word* out;
+  Digit digit;
+  Word offset, minus_q;
+  Factor one;
+};
+void launch_digits(cudaStream_t stream, int log_size, Table<DigitJob> jobs);
+
+// A conversion on tensor cores, as a product of matrices of bytes. A step takes kStepSources
+// sources, and the last place of the last step is the quotient's.
 constexpr int kStepSources = 8;
 constexpr int kMaxSteps = 3;
 struct alignas(16) TensorSource {
