@@ -23,7 +23,7 @@ from fheaccel.compiler import graph, matrix, placement
 from fheaccel.compiler.token_input import TokenInput
 from fheaccel.core import container, devices, keys
 from fheaccel.core.arrays import Array
-from fheaccel.core.chain import Basis, Chain, Level, PrefixChain
+from fheaccel.core.chain import Basis, Chain, Level, PrefixChain, SplitChain
 from fheaccel.core.errors import FheError, InputError
 from fheaccel.core.params import Params
 from fheaccel.schemes.evaluation.evaluator import Value
@@ -37,7 +37,8 @@ _RECORDS: dict[str, Any] = {
     record.__name__: record
     for record in (
         *filter(dataclasses.is_dataclass, _PUBLIC),
-        *(Chain, PrefixChain, Level, Value, keys.KeyShape, matrix.Factor, matrix.FactoredMatrix),
+        *(Chain, PrefixChain, SplitChain),
+        *(Level, Value, keys.KeyShape, matrix.Factor, matrix.FactoredMatrix),
         *(matrix.RowMatrix, matrix.Interleaved, Skew, TokenInput, Snapshot),
         *(graph.Graph, graph.Node, graph.Port, *graph.Operation.__args__),
         *(placement.Placement, placement.Step),

@@ -162,7 +162,8 @@ class PublicKey:
     def _encrypt_slots(self, slots: Array, level: Level) -> Value:
         plaintext = _encode(self.params, self._pair[0].ring, slots, level)
         pair = rlwe.encrypt_with_public_key(self._pair, plaintext)
-        return Value(pair, level, len(slots), noise.rounding(self.params.log_n))
+        bits = noise.public_key(self.params.log_n, bool(self.params._chain.special))
+        return Value(pair, level, len(slots), bits)
 
 
 def _encrypt(key: SecretKey | PublicKey, values: Any, slots: int | None) -> Ciphertext:

@@ -17,6 +17,8 @@ from typing import TypeAlias
 
 MAIN_BITS = 30
 SMALL_BITS = 25
+# Smaller digits lean to one sign, so that their noise is no longer that of independent ones.
+LEAST_BASE_BITS = 4
 
 Basis: TypeAlias = tuple[int, ...]  # Indices into Chain.primes.
 
@@ -60,6 +62,7 @@ class Decomposition:
     basis: Basis
     special: Basis
     ranks: int  # A digit's primes are congruent modulo this, so one of so many ranks holds it all.
+    base_bits: int = 0  # Unless 0, equal digits in a row are those of one limb in that base.
 
     @property
     def extended(self) -> Basis:
@@ -131,6 +134,14 @@ class Chain:
     def digit_of(self, prime: int, ranks: int) -> int:
         return prime // ranks // self.digit_limbs * ranks + prime % ranks
 
+    def gadget(self, digit: int, ranks: int) -> int:
+        """What a digit of a key multiplies its secret by: 1 modulo the digit's primes, and 0
+        modulo all others."""
+        ordinary = range(len(self.small) + len(self.main))
+        own = self.modulus(prime for prime in ordinary if self.digit_of(prime, ranks) == digit)
+        others = self.modulus(range(len(self.primes))) // own
+        return others * pow(others, -1, own)
+
     def decompose(self, basis: Basis, ranks: int = 1) -> Decomposition:
         return _decompose(self, basis, ranks)
 
@@ -162,6 +173,35 @@ class PrefixChain(Chain):
 
     def basis(self, bits: int) -> Basis:
         return tuple(range(math.ceil(bits / MAIN_BITS)))
+
+
+@dataclass(frozen=True)
+class SplitChain(PrefixChain):
+    """Without special primes. A key switch keeps its noise down by splitting each limb into digits
+    in base 2^base_bits, as Gazelle and Cheetah do."""
+
+    base_bits: int
+
+    @staticmethod
+    def of(log_n: int, main: Sequence[int], auxiliary: Sequence[int], base_bits: int) -> SplitChain:
+        return SplitChain(log_n, (), tuple(main), (), 1, tuple(auxiliary), base_bits)
+
+    def gadget(self, digit: int, ranks: int) -> int:
+        prime, place = divmod(digit, MAIN_BITS)
+        return super().gadget(prime, 1) << self.base_bits * place
+
+    def decompose(self, basis: Basis, ranks: int = 1) -> Decomposition:
+        return _split(self, basis)
+
+
+@lru_cache(maxsize=1 << 12)
+def _split(chain: SplitChain, basis: Basis) -> Decomposition:
+    digits = {
+        prime * MAIN_BITS + place: (prime,)
+        for prime in basis
+        for place in range(math.ceil(chain.main[prime].bit_length() / chain.base_bits))
+    }
+    return Decomposition(tuple(digits), tuple(digits.values()), basis, (), 1, chain.base_bits)
 
 
 @lru_cache(maxsize=1 << 12)

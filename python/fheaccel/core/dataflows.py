@@ -86,6 +86,7 @@ class Policy:
         result, whichever is fewer."""
         # Keys that follow the limbs of n ranks also follow those of a divisor of n.
         has_keys = len(team) > 1 and self.ranks % len(team) == 0
+        has_keys &= bool(chain.special)  # Aggregation divides by a special prime.
         fewer = self.batching and 2 * results <= operands
         if self.may_aggregate and has_keys and (fewer or self.keyswitch == OUTPUT_AGGREGATION):
             return Flow(OUTPUT_AGGREGATION, team, chain.decompose(basis, self.ranks))

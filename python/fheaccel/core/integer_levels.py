@@ -21,13 +21,19 @@ class Sizes:
     step: int
 
     @staticmethod
-    def of(scheme: str, log_n: int, plain_modulus: int, depth: int, headroom: int) -> Sizes:
+    def of(
+        scheme: str, log_n: int, plain_modulus: int, depth: int, headroom: int, base_bits: int = 0
+    ) -> Sizes:
         # Nothing takes the noise down after the last multiplication, so it has twice the headroom.
         spare = math.log2(plain_modulus) + 3 + 2 * headroom
         if scheme == BFV:
             # A squaring doubles the gain, and half a bit keeps the roundings from adding up.
             step = math.ceil(noise.bfv_gain(log_n, plain_modulus) + 1.5) + headroom
-            return Sizes(math.ceil(noise.bfv_rounding(log_n) + 2 + spare), step)
+            floor = noise.bfv_rounding(log_n)
+            if base_bits:
+                limbs = math.ceil((floor + base_bits + spare + depth * step) / MAIN_BITS)
+                floor = noise.total(floor, noise.key_switch(log_n, limbs, base_bits))
+            return Sizes(math.ceil(floor + 2 + spare), step)
         step = bgv_step(log_n, plain_modulus, headroom)
         product = noise.bgv_gain(log_n, plain_modulus) + 2 * (noise.rounding(log_n) + 1)
         return Sizes(cheapest_lowest(product + spare, step, depth), step)

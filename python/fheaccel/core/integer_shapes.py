@@ -27,6 +27,7 @@ class Request:
     headroom: int | None
     bootstrap: bool
     insecure: bool
+    base_bits: int = 0
 
     def choose(self) -> tuple[Shape, Sizes]:
         """If nothing is secure, the largest ring's fastest shape, or its smallest to refuse."""
@@ -58,7 +59,9 @@ class Request:
         return None
 
     def _shapes(self, log_n: int, headroom: int) -> dict[Shape, Sizes]:
-        sizes = Sizes.of(self.scheme, log_n, self.plain_modulus, self.depth, headroom)
+        sizes = Sizes.of(
+            self.scheme, log_n, self.plain_modulus, self.depth, headroom, self.base_bits
+        )
         levels = [sizes.lowest + sizes.step * level for level in range(self.depth + 1)]
         if self.bootstrap:
             step = integer_levels.bootstrap_step(log_n)
@@ -66,6 +69,8 @@ class Request:
             levels = [*levels, *itertools.chain(*above)]
         is_prefix = self.scheme == BFV
         main, small = (math.ceil(levels[-1] / MAIN_BITS), 0) if is_prefix else span(levels)
+        if self.base_bits:
+            return {Shape(log_n, main, 0, 0, 1, self.plain_modulus, True, self.base_bits): sizes}
         return {
             Shape(log_n, main, small, width, width, self.plain_modulus, is_prefix): sizes
             for width in digit_widths(main + small, self.digits)

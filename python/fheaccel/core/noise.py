@@ -11,6 +11,7 @@ import math
 
 import numpy as np
 
+from fheaccel.core.chain import MAIN_BITS
 from fheaccel.core.security import ERROR_WIDTH
 
 _DEVIATIONS = 6
@@ -25,12 +26,30 @@ def total(*parts: float) -> float:
 
 
 def rounding(log_n: int) -> float:
-    """Of a change of modulus, and so of public-key encryption."""
+    """Of a change of modulus."""
     return math.log2(_DEVIATIONS * _wraps(log_n))
 
 
-def key_switch(log_n: int, limbs: int) -> float:
-    """With as many digits as there can be, each as large as the special modulus."""
+def public_key(log_n: int, has_special: bool) -> float:
+    """Of an encryption with one."""
+    if has_special:
+        return rounding(log_n)
+    return math.log2(_DEVIATIONS * ERROR_WIDTH * math.sqrt(1 + 4 / 3 * 2**log_n))
+
+
+def digit_squares(modulus: int, bits: int) -> float:
+    """The mean sum of the squares of a uniform residue's balanced digits in base 2^bits."""
+    lower = ((modulus - 1).bit_length() - 1) // bits
+    top = modulus / (1 << bits * lower)
+    return (lower * (4.0**bits + 2) + top**2 + 2) / 12
+
+
+def key_switch(log_n: int, limbs: int, base_bits: int = 0) -> float:
+    """With as many digits as there can be, each as large as the special modulus; or without that
+    modulus, with each limb's digits in a base."""
+    if base_bits:
+        squares = (limbs << log_n) * digit_squares(1 << MAIN_BITS, base_bits)
+        return math.log2(_DEVIATIONS * ERROR_WIDTH * math.sqrt(squares))
     deviation = ERROR_WIDTH * math.sqrt((limbs << log_n) / 12)
     return total(math.log2(_DEVIATIONS * deviation), rounding(log_n))
 

@@ -10,7 +10,15 @@ from functools import cached_property
 
 from fheaccel.core import bootstrap_levels, integer_levels
 from fheaccel.core.bootstrap_levels import BootstrapSizes
-from fheaccel.core.chain import Chain, Level, cheapest_lowest, prime_counts, span
+from fheaccel.core.chain import (
+    LEAST_BASE_BITS,
+    MAIN_BITS,
+    Chain,
+    Level,
+    cheapest_lowest,
+    prime_counts,
+    span,
+)
 from fheaccel.core.errors import ParameterError
 from fheaccel.core.integer_levels import BFV, BGV
 from fheaccel.core.integer_shapes import MAX_PLAIN_MODULUS, Request
@@ -108,10 +116,20 @@ class Params:
         headroom: int | None = None,
         log_n: int | None = None,
         digits: int | None = None,
+        base_bits: int | None = None,
         insecure: bool = False,
     ) -> Params:
-        """As `bgv`. A multiplication is slower, and takes less of the modulus."""
-        return _integer_params(BFV, depth, plain_modulus, headroom, log_n, digits, False, insecure)
+        """As `bgv`. A multiplication is slower, and takes less of the modulus.
+
+        With `base_bits` in place of `digits`, keys have no special modulus, and a key switch splits
+        each limb in base 2^base_bits. A smaller base adds less noise, and takes longer.
+        """
+        if base_bits is not None:
+            base_bits = _whole_number("base_bits", base_bits, range(LEAST_BASE_BITS, MAIN_BITS + 1))
+            if digits is not None:
+                raise ParameterError("digits and base_bits are two kinds of key switch; give one")
+        options = headroom, log_n, digits, False, insecure, base_bits or 0
+        return _integer_params(BFV, depth, plain_modulus, *options)
 
     @property
     def log_n(self) -> int:
@@ -179,6 +197,7 @@ def _integer_params(
     digits: int | None,
     bootstrap: bool,
     insecure: bool,
+    base_bits: int = 0,
 ) -> Params:
     depth = _whole_number("depth", depth, range(MAX_DEPTH + 1))
     modulus = _whole_number("plain_modulus", plain_modulus, range(2, MAX_PLAIN_MODULUS))
@@ -190,7 +209,9 @@ def _integer_params(
             f"a BGV bootstrap refreshes one bit, not integers modulo {modulus}; use "
             "plain_modulus=2, or a greater depth in place of bootstrap"
         )
-    request = Request(scheme, depth, modulus, rings, digits, headroom, bootstrap, insecure)
+    request = Request(
+        scheme, depth, modulus, rings, digits, headroom, bootstrap, insecure, base_bits
+    )
     shape, sizes = request.choose()
     if not (insecure or shape.is_secure()):
         raise _insecure(shape, digits, scheme)

@@ -70,8 +70,9 @@ class Secret:
         return _sum(self.ring, basis, Term(c0), Term(c1, self.poly))
 
     def public_key(self, basis: Basis) -> Pair:
-        """With one special prime, which encryption divides out along with most of the noise."""
-        return self.encrypt(basis + self.chain.special_basis(1), [], _fresh_seed(), 0)
+        """With any first special prime, which encryption divides out with most of the noise."""
+        special = self.chain.special_basis(min(len(self.chain.special), 1))
+        return self.encrypt(basis + special, [], _fresh_seed(), 0)
 
     def switch_keys(self, plan: keys.KeyPlan) -> Iterator[tuple[str, keys.SwitchKey]]:
         ephemeral = Secret.ephemeral(self.chain, self.ring)
@@ -79,7 +80,7 @@ class Secret:
             purpose, ranks = keys.parse(name)
             # The secret that it is encrypted under, and the one that it replaces.
             new, old = self, Term(self.poly, 1, keys.galois_of(purpose))
-            factors = [self._indicator(digit, ranks) for digit in shape.digits]
+            factors = [self.chain.gadget(digit, ranks) for digit in shape.digits]
             if purpose == keys.RELINEARISE:
                 old = Term(self.poly, self.poly)
             elif purpose == keys.TO_EPHEMERAL:
@@ -92,17 +93,9 @@ class Secret:
 
     def encrypt_gsw(self, message: int, shape: keys.KeyShape) -> list[keys.SwitchKey]:
         """The rows of a ring GSW ciphertext are keys: from the message, and it times the secret."""
-        factors = [self._indicator(digit, 1) for digit in shape.digits]
+        factors = [self.chain.gadget(digit, 1) for digit in shape.digits]
         rows = (_sum(self.ring, shape.basis, Term(x, message)) for x in (None, self.poly))
         return [self._switch_key(row, shape, factors) for row in rows]
-
-    def _indicator(self, digit: int, ranks: int) -> int:
-        """1 modulo the digit's primes, and 0 modulo all others."""
-        chain = self.chain
-        ordinary = range(len(chain.small) + len(chain.main))
-        own = chain.modulus(prime for prime in ordinary if chain.digit_of(prime, ranks) == digit)
-        others = chain.modulus(range(len(chain.primes))) // own
-        return others * pow(others, -1, own)
 
     def _switch_key(
         self, old: Poly, shape: keys.KeyShape, factors: Sequence[int]
@@ -120,5 +113,6 @@ def encrypt_with_public_key(public_key: Pair, plaintext: Poly) -> Pair:
     extended = tuple(public_key[0].basis)
     blind = _ternary(ring, extended)
     sums = [[Term(half.to(ring), blind), Term(_error(ring, extended))] for half in public_key]
-    c0, c1 = native.mod_switch(native.sum_products(ring, extended, sums), extended, basis)
+    zero = native.sum_products(ring, extended, sums)
+    c0, c1 = zero if extended == basis else native.mod_switch(zero, extended, basis)
     return _sum(ring, basis, Term(c0), Term(None, plaintext)), c1

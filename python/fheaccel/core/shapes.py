@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from fheaccel.core.chain import MAIN_BITS, SMALL_BITS, Chain, PrefixChain
+from fheaccel.core.chain import MAIN_BITS, SMALL_BITS, Chain, PrefixChain, SplitChain
 from fheaccel.core.cost import key_switch_cost
 from fheaccel.core.security import MAX_LOG_PQ
 
@@ -22,6 +22,7 @@ class Shape:
     digit_limbs: int
     avoided: int = 0  # A plaintext modulus, which must not be among the primes.
     is_prefix: bool = False
+    base_bits: int = 0  # Of the digits, where there are no special primes.
 
     def cost(self) -> float:
         limbs = self.main + self.small
@@ -31,7 +32,10 @@ class Shape:
     def chain(self) -> Chain:
         kind = PrefixChain if self.is_prefix else Chain
         counts = self.main, self.small, self.special
-        return kind.generate(self.log_n, *counts, self.digit_limbs, self.avoided)
+        chain = kind.generate(self.log_n, *counts, self.digit_limbs, self.avoided)
+        if self.base_bits:
+            return SplitChain.of(self.log_n, chain.main, chain.primes[self.main :], self.base_bits)
+        return chain
 
     def is_secure(self) -> bool:
         # Primes are within half a bit of their nominal size; most shapes fail without any.

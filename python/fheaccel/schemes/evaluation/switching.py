@@ -76,6 +76,7 @@ class Switcher:
             flow.split.special,
             addends,
             None if target == flow.split.extended else target,  # There is no special modulus.
+            flow.split.base_bits,
         )
         return _DATAFLOWS[flow.dataflow](self._team(flow.team), job)
 

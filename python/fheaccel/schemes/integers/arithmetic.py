@@ -96,7 +96,8 @@ class Integers:
         return noise.total(shrunk, noise.rounding(self.chain.log_n))
 
     def key_switch_noise(self, level: Level) -> float:
-        return noise.key_switch(self.chain.log_n, len(self.chain.basis(level.bits)))
+        split = self.chain.decompose(self.chain.basis(level.bits))
+        return noise.key_switch(self.chain.log_n, len(split.basis), split.base_bits)
 
     def log_modulus(self, basis: Basis) -> float:
         return math.log2(self.chain.modulus(basis))
