@@ -1,4 +1,4 @@
-"""Times kernels, operations, the bootstrap and ResNet-20, beside Lattigo in the same run."""
+"""Times kernels, operations, the bootstrap and ResNet-20, beside peers in the same run."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from bench import lattigo
+from bench import lattigo, seal
 from bench.chips import chip_ratios
 from bench.measurement import Measurement, hardware
 from bench.sections import (
@@ -42,7 +42,8 @@ def run_peer(job: lattigo.Job, name: str) -> Measurement:
     return Measurement(name, "Lattigo", 1, levels=peer["levels_left"], secret=secret, **figures)
 
 
-def measure(sections: Sequence[str], device: str, with_peer: bool) -> list[Measurement]:
+def measure(sections: Sequence[str], device: str, with_peers: bool) -> list[Measurement]:
+    with_lattigo = with_peers and lattigo.available()
     threads: Threads = [1, 2] if device == "cpu" else [None]
     rows = []
     for name in sections:
@@ -50,9 +51,11 @@ def measure(sections: Sequence[str], device: str, with_peer: bool) -> list[Measu
         # A process for each, so that its memory is free again before Lattigo needs 14 GB.
         with ProcessPoolExecutor(1, get_context("spawn")) as process:
             rows += process.submit(run_section, name, device, threads).result()
-        if with_peer and name == "operations":
+        if with_peers and seal.available() and name == "integers":
+            rows += seal.peer()
+        if with_lattigo and name == "operations":
             rows.append(run_peer("multiply", MULTIPLY))
-        if with_peer and name == next(
+        if with_lattigo and name == next(
             (s for s in sections if s in ("bootstrap", "resnet20")), None
         ):
             rows.append(run_peer("bootstrap", BOOTSTRAP))
@@ -76,6 +79,8 @@ def ratios(rows: Sequence[Measurement]) -> dict[str, float]:
         ours = name, "fheaccel", 1
         pairs[f"{label}, times Lattigo's speed"] = (name, "Lattigo", 1), ours
         pairs[f"{label}, two threads against one"] = ours, (name, "fheaccel", 2)
+    for name in (seal.name_of(each, log_n) for each in seal.OPERATIONS for log_n in seal.RINGS):
+        pairs[f"{name}, times SEAL's speed"] = (name, "SEAL", 1), (name, "fheaccel", 1)
     present = {label: pair for label, pair in pairs.items() if set(pair) <= set(seconds)}
     found = {label: seconds[top] / seconds[bottom] for label, (top, bottom) in present.items()}
     return found | chip_ratios(rows)
@@ -119,18 +124,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--no-peer", action="store_true", help="leave Lattigo out")
+    parser.add_argument("--no-peer", action="store_true", help="leave Lattigo and SEAL out")
     parser.add_argument("--json", action="store_true", help="print JSON, and the table to stderr")
     args = parser.parse_args()
     if unknown := set(args.sections) - set(SECTIONS):
         parser.error(f"no section {', '.join(unknown)}; choose from {', '.join(SECTIONS)}")
-    if not (args.no_peer or lattigo.available()):
-        print(f"Lattigo is left out; to compare with it: {lattigo.INSTALL}", file=sys.stderr)
+    for name, peer in ("Lattigo", lattigo), ("SEAL", seal):
+        if not (args.no_peer or peer.available()):
+            print(f"{name} is left out; to compare with it: {peer.INSTALL}", file=sys.stderr)
 
     device = devices.choose_device(args.device, 0, "the benchmark")
-    rows = measure(
-        args.sections or list(SECTIONS), device, not args.no_peer and lattigo.available()
-    )
+    rows = measure(args.sections or list(SECTIONS), device, not args.no_peer)
     console = Console(stderr=args.json, width=150, highlight=False, markup=False)
     console.print(hardware(device), table(rows))
     for label, ratio in ratios(rows).items():

@@ -1,4 +1,4 @@
-"""fheaccel's side of the benchmarks, all at N = 2^16 and 128-bit security."""
+"""fheaccel's side of the benchmarks of CKKS, all at N = 2^16 and 128-bit security."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import numpy as np
 import fheaccel as fa
 from bench.chips import chips
 from bench.measurement import Measurement, best_of
+from bench.seal import integers
 from fheaccel import _native as native
 from fheaccel._native import Term
 from fheaccel.core import devices, security
@@ -160,7 +161,17 @@ def _run_command(
 
 SECTIONS = {
     section.__name__: section
-    for section in (kernels, chips, operations, bootstrap, resnet20, command, finest, batch)
+    for section in (
+        kernels,
+        chips,
+        operations,
+        integers,
+        bootstrap,
+        resnet20,
+        command,
+        finest,
+        batch,
+    )
 }
 
 

@@ -173,12 +173,12 @@ def f1_operations(bench: Workbench) -> Study:
         f"N = 2^{log_n}, {levels} limbs": (levels, log_n)
         for levels, log_n in ((4, 12), (7, 13), (14, 14))
     }
-    names = ("ntt", "automorphism", "multiply", "rotate")
+    names = ("ntt", "automorphism", "bgv-multiply", "bgv-rotate", "multiply", "rotate")
     ours = {n: {s: 1e9 * bench(n, "f1", *size).seconds for s, size in sizes.items()} for n in names}
     known = published.F1_SECONDS
     theirs = {
-        n: {s: 1e9 * known[n, *size] for s, size in sizes.items() if (n, *size) in known}
-        for n in names
+        name: {s: 1e9 * known[n, *size] for s, size in sizes.items() if (n, *size) in known}
+        for name, n in ((name, name.removeprefix("bgv-")) for name in names)
     }
     return Study(
         "F1: single operations (Table 4)", "Nanoseconds each, at full throughput", ours, theirs

@@ -75,7 +75,7 @@ def figures(
     """By the fields of a Projection. `levels` counts those of an operation's ciphertexts."""
     seconds = SECONDS.get((workload, chip)) if is_default else None
     if chip == "f1":
-        seconds = F1_SECONDS.get((workload, levels, log_n))
+        seconds = F1_SECONDS.get((workload.removeprefix("bgv-"), levels, log_n), seconds)
     known = {"seconds": seconds, "area_mm2": AREAS.get(chip), "die_yield": YIELDS.get(chip)}
     known["power_watts"] = PEAK_WATTS.get(chip)
     return {name: value for name, value in known.items() if value is not None}

@@ -236,6 +236,24 @@ def test_ranks_on_virtual_gpus(selection):
     run_pytest(virtual_gpu("--gpus", "8"), "test_ranks.py", "test_rank_faults.py", "-k", selection)
 
 
+def test_integers_are_exact():
+    selection = "test_random_circuits and 65537 or refreshes"
+    run_pytest([] if HAS_GPU else virtual_gpu(), "test_integers.py", "-k", selection)
+
+
+@on_a_gpu
+def test_a_bfv_product_of_many_limbs_gives_the_cpus_bits(same_bits):
+    secret = fa.SecretKey(fa.Params.bfv(45, log_n=10, digits=2, insecure=True))
+    keys, x = secret.evaluation_keys(), secret.encrypt([2, 3])
+    cpu, cuda = (x.to(fa.Context(keys, device)) ** 2 for device in ("cpu", "cuda"))
+    assert same_bits(cpu, cuda) and secret.decrypt(cuda).tolist() == [4, 9]
+
+
+@pytest.mark.slow
+def test_integers_on_two_virtual_gpus():
+    run_pytest(virtual_gpu("--gpus", "2"), "test_integers.py", "-k", "two_ranks")
+
+
 def choosing(group, device):
     keys = fa.SecretKey(fa.Params.ckks(1)).evaluation_keys(ranks=3) if group.rank == 0 else None
     context = fa.Context(keys, device, group=group)

@@ -90,6 +90,9 @@ def test_times_are_near_the_papers(workload, chip):
 def test_f1s_microbenchmarks(workload, levels, log_n):
     expected = pytest.approx(published.F1_SECONDS[workload, levels, log_n], rel=0.35)
     assert fa.accel.project(workload, "f1", levels=levels, log_n=log_n).seconds == expected
+    if workload in ("multiply", "rotate"):
+        exact = fa.accel.project(f"bgv-{workload}", "f1", levels=levels, log_n=log_n)
+        assert exact.seconds == expected and exact.parameters.endswith("with 0 special")
 
 
 def test_priml_gains_from_its_words_and_its_scratchpad():

@@ -101,6 +101,25 @@ def test_a_schedule_at_full_size_decrypts():
     assert params.secure and Run(chip_file.load("cinnamon-4"), params=params).error() < 1e-5
 
 
+@pytest.mark.parametrize("scheme", ["bgv", "bfv"])
+def test_a_schedule_of_integers_decrypts(scheme):
+    chip, params = (
+        chip_file.load("cinnamon-4"),
+        getattr(fa.Params, scheme)(2, log_n=10, insecure=True),
+    )
+    program = fa.compile(
+        lambda x: (x * x.rotate(1) + 7) * [1, 2, 3], [1, 1, 1], params=params, ranks=4
+    )
+    client = fa.Client(program.spec, insecure=True)
+    inputs, keys = client.encrypt([4, 5, 6]), client.evaluation_keys()._keys
+    ports = replay(params, program._placement, chip, keys, inputs._samples[0])
+    assert client.decrypt(replace(inputs, _samples=(ports,), _is_result=True)).tolist() == [
+        27,
+        74,
+        21,
+    ]
+
+
 def _early(opcode):
     def edit(stream):
         head, *lines = stream.splitlines()

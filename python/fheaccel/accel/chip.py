@@ -119,6 +119,7 @@ class Parameters(Table):
     levels: Levels  # Of a single operation's ciphertexts.
     digit_limbs: Levels
     digits: Literal["fixed", "fewest"] = "fixed"
+    bgv_keys: Literal["special", "plain"] = "special"
     lowest_levels: Levels = 1
     bootstrap_levels: Annotated[int, Within(15, 256)]
     levels_left: Levels

@@ -15,7 +15,8 @@ from fheaccel.accel.chip import Parameters
 from fheaccel.core import bootstrap_levels
 from fheaccel.core.bootstrap_levels import BootstrapSizes, UpperLevels
 from fheaccel.core.chain import Basis, Chain, Decomposition, primes_from
-from fheaccel.core.params import Params
+from fheaccel.core.integer_levels import BFV, BGV, extracted_digits
+from fheaccel.core.params import CKKS, Params
 
 _STAND_IN_BITS = 24
 # What our own bootstrap spends on a matrix, in bits, on the way down and on the way up.
@@ -59,7 +60,7 @@ def _decompose(chain: WordChain, basis: Basis, ranks: int) -> Decomposition:
         for place, prime in enumerate(prime for prime in basis if prime % ranks == rank):
             # Digits of another width need keys of their own.
             digits[(width << 16) + place // width * ranks + rank] += (prime,)
-    special = chain.special_basis(min(width, len(basis)))
+    special = chain.special_basis(min(width, len(basis), len(chain.special)))
     return Decomposition(tuple(digits), tuple(digits.values()), basis, special, ranks)
 
 
@@ -83,18 +84,29 @@ class ChipParams(Params):
         assert self._sizes
         return self._sizes
 
+    @property
+    def _extraction_step(self) -> int:
+        return self.scale_bits
+
+    @property
+    def _limits_noise(self) -> bool:
+        """A paper's levels are taken as they are."""
+        return False
+
     def __repr__(self) -> str:
         chain = self._chain
         assert isinstance(chain, WordChain)
         top = self._levels[-1].bits
         if self._sizes:
             top = self._sizes.upper(self.log_n, self.slots, top).to_slots[0]
+        elif self.bootstrap:
+            top += extracted_digits(self.log_n) * self.scale_bits
         split = chain.decompose(chain.basis(top))
         return (
-            f"CKKS, N = 2^{self.log_n}, {self.depth} levels of {self.scale_bits} bits"
-            f"{' after a bootstrap' * self.bootstrap}; at the top {len(split.basis)} limbs of "
-            f"{chain.word_bits} bits, in {len(split.digits)} digits with "
-            f"{len(split.special)} special"
+            f"{self.scheme.upper()}, N = 2^{self.log_n}, {self.depth} levels of "
+            f"{self.scale_bits} bits{' after a bootstrap' * self.bootstrap}; at the top "
+            f"{len(split.basis)} limbs of {chain.word_bits} bits, in {len(split.digits)} digits "
+            f"with {len(split.special)} special"
         )
 
 
@@ -107,28 +119,33 @@ def chip_params(
     lowest_levels: int,
     bootstrap: bool = False,
     max_value: float = 1.0,
+    scheme: str = CKKS,
+    plain_modulus: int = 0,
 ) -> ChipParams:
     lowest, sizes = lowest_levels * table.level, None
-    if bootstrap:
+    if bootstrap and scheme == CKKS:
         sizes = _share_out(table, lowest)
         lowest = sizes.lower[0]
-    top = (lowest_levels + depth + bootstrap * table.bootstrap_levels) * table.level
+    above = table.bootstrap_levels if scheme == CKKS else extracted_digits(log_n)
+    top = (lowest_levels + depth + bootstrap * above) * table.level
     leftovers = sorted({bits % word_bits for bits in range(0, top + 1, table.level)} - {0})
     most_limbs = 0
     if table.digits == "fewest":
         most_limbs = math.ceil(table.levels * table.level / word_bits) + table.digit_limbs
     bottom_limbs = bootstrap * math.ceil(lowest_levels * table.level / word_bits)
     primes = primes_from((1 << _STAND_IN_BITS) - 2, -2)
-    counts = (
-        len(leftovers),
-        top // word_bits,
-        max(table.digit_limbs, most_limbs // 2 + 1, bottom_limbs),
-    )
+    specials = max(table.digit_limbs, most_limbs // 2 + 1, bottom_limbs)
+    if scheme == BFV:  # Its products borrow them.
+        specials = max(specials, math.ceil(top / word_bits))
+    elif scheme == BGV and table.bgv_keys == "plain":
+        specials = 0
+    counts = len(leftovers), top // word_bits, specials
     small, main, special = (tuple(itertools.islice(primes, count)) for count in counts)
     chain = WordChain(
         log_n, small, main, special, table.digit_limbs, word_bits, tuple(leftovers), most_limbs
     )
-    return ChipParams(depth, table.level, max_value, bootstrap, lowest, chain, sizes)
+    fields = depth, table.level, max_value, bootstrap, lowest, chain, sizes
+    return ChipParams(*fields, scheme=scheme, plain_modulus=plain_modulus)
 
 
 def _share_out(table: Parameters, bottom_bits: int) -> _Sizes:

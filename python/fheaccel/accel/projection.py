@@ -36,9 +36,9 @@ def project(
     """What a workload would cost on a chip.
 
     A Program is recompiled for the chip's parameters, traced and scheduled; so are "ntt",
-    "automorphism", "multiply", "rotate", "keyswitch" and "bootstrap". `levels` and `log_n` change
-    their size. A Profile's work is scaled to the chip as it is. `chip` is a name, a TOML file, or
-    "cpu" or "cuda" for a device of this machine, whose kernels are then timed.
+    "automorphism", "multiply", "rotate", "keyswitch", "bootstrap" and their like in other schemes.
+    `levels` and `log_n` change their size. A Profile's work is scaled to the chip as it is. `chip`
+    is a name, a TOML file, or "cpu" or "cuda" for a device here, whose kernels are then timed.
     """
     if not isinstance(chip, str | os.PathLike):
         raise InputError(f"the chip must be a name or a path, not {type(chip).__name__}")

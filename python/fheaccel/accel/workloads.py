@@ -20,7 +20,8 @@ from fheaccel.core import keys
 from fheaccel.core.chain import MAIN_BITS
 from fheaccel.core.dataflows import Policy
 from fheaccel.core.errors import ChipError, CompileError, InputError
-from fheaccel.core.params import MAX_DEPTH, Params
+from fheaccel.core.integer_levels import BFV, BGV, extracted_digits
+from fheaccel.core.params import CKKS, MAX_DEPTH, Params
 from fheaccel.schemes.evaluation.evaluator import Evaluator, Value
 from fheaccel.schemes.evaluation.recorder import Recorder
 from fheaccel.schemes.evaluation.traced import TracedEvaluator
@@ -28,6 +29,7 @@ from fheaccel.schemes.evaluation.traced import TracedEvaluator
 # Without a chip's own parameters, those of the benchmarks.
 _OWN_LEVELS, _OWN_LEVELS_LEFT, _OWN_LOG_N = 25, 14, 16
 _MOST_LEVELS = 128
+_PLAIN_MODULUS = 786433  # The least that batches in every ring of ours.
 # An instruction's three operands and its result, and two to work ahead.
 _LEAST_REGISTERS = 6
 # Costs count NTTs. A program is scheduled in one piece up to a few bootstraps, or many more if
@@ -86,21 +88,31 @@ def _keyswitch(ev: TracedEvaluator, x: Value, _: Value) -> object:
 _OPERATIONS: dict[str, Callable[[TracedEvaluator, Value, Value], object]] = {
     each.__name__[1:]: each for each in (_ntt, _automorphism, _multiply, _rotate, _keyswitch)
 }
-NAMES = (*_OPERATIONS, "bootstrap")
+# The scalar one is CKKS's, of a single slot.
+_BOOTSTRAPS = ("bootstrap", "scalar-bootstrap", "bgv-bootstrap")
+NAMES = (*_OPERATIONS, "bgv-multiply", "bgv-rotate", "bfv-multiply", "bfv-rotate", *_BOOTSTRAPS)
 
 
 def named(name: str, chip: Chip, levels: int | None, log_n: int | None) -> Workload:
     """`levels` is an operation's count of them, or what a bootstrap leaves."""
     levels, log_n = check_size(chip, levels, log_n)
     table, everyone = chip.parameters, tuple(range(chip.count))
-    if name == "bootstrap":
-        left = levels or (table.levels_left if table else _OWN_LEVELS_LEFT)
-        params = _params(chip, left, log_n, bootstrap=True)
+    prefix, _, operation = name.rpartition("-")
+    scheme = prefix if prefix in (BGV, BFV) else CKKS
+    if name in _BOOTSTRAPS:
+        left = table.levels_left if table else _OWN_LEVELS_LEFT
+        if table and scheme == BGV:  # It starts as high as CKKS's, and takes fewer levels.
+            left += table.bootstrap_levels - extracted_digits(log_n or table.log_n)
+        left = levels or left
+        params = _params(chip, left, log_n, bootstrap=True, scheme=scheme)
 
         def refresh(ev: Evaluator, inputs: list[Value]) -> list[Value]:
             return [operations.run(ev, graph.Bootstrap(1.0, True), inputs, left)]
 
-        x, recorder = Value(None, params._levels[0], params.slots), Recorder(params)
+        x, recorder = (
+            Value(None, params._levels[0], 1 if prefix else params.slots),
+            Recorder(params),
+        )
         refresh(recorder, [x])
         if chip.is_static and recorder.ledger.cost > _MOST_COST:
             raise ChipError(f"a bootstrap under {params} is too long to schedule; use fewer levels")
@@ -108,9 +120,9 @@ def named(name: str, chip: Chip, levels: int | None, log_n: int | None) -> Workl
         return Workload(name, params, [Call(block, everyone, name)], bootstraps=1)
 
     depth = (levels or (table.levels if table else _OWN_LEVELS)) - 1
-    if name == "multiply" and depth == 0:
+    if operation == "multiply" and depth == 0:
         raise ChipError("a multiplication rescales, so it needs at least 2 levels")
-    params = _params(chip, depth, log_n, lowest_levels=1)
+    params = _params(chip, depth, log_n, lowest_levels=1, scheme=scheme)
     inputs = [Value(None, params._levels[-1], params.slots) for _ in range(2)]
     limbs = len(params._chain.basis(params._levels[-1].bits))
     # Enough for filling and draining the pipelines to be a small part of it.
@@ -122,7 +134,7 @@ def named(name: str, chip: Chip, levels: int | None, log_n: int | None) -> Workl
     def repeat(ev: TracedEvaluator, given: list[Value]) -> list[Value]:
         for _ in range(repeats):
             ev.begin_step(name)
-            _OPERATIONS[name](ev, *given)
+            _OPERATIONS[operation](ev, *given)
         return []
 
     block = Block(name, params, chip.policy, repeat, inputs)
@@ -185,6 +197,9 @@ def _program_params(
     log_n = log_n or max(table.log_n if table else own.log_n, least_log_n)
     depth = total_depth(program._graph)
     available = levels or (table.levels - table.lowest_levels if table else own.depth)
+    if own.plain_modulus and not own.bootstrap:
+        available = levels or depth
+        return _params(chip, min(depth, available), log_n, own=own)
     if depth <= available and not any(isinstance(n.operation, graph.Bootstrap) for n in nodes):
         return _params(chip, depth, log_n, own=own)
     left = levels or (table.levels_left if table else own.depth)
@@ -199,12 +214,22 @@ def _params(
     bootstrap: bool = False,
     lowest_levels: int | None = None,
     own: Params | None = None,
+    scheme: str = CKKS,
 ) -> Params:
+    if own:
+        scheme, modulus = own.scheme, own.plain_modulus
+        bootstrap |= modulus == 2  # Bits have no other parameters.
+    else:
+        modulus = 0 if scheme == CKKS else 2 if bootstrap else _PLAIN_MODULUS
     table, max_value = chip.parameters, own.max_value if own else 1.0
     log_n = log_n or (table.log_n if table else min(_OWN_LOG_N, chip.core.largest_log_n))
     require_fit(chip, log_n, own_words=table is None)
+    # A projection holds no secret, so it may ask what an insecure size would cost.
+    if table is None and scheme == BGV:
+        return Params.bgv(depth, modulus, log_n=log_n, bootstrap=bootstrap, insecure=True)
+    if table is None and scheme == BFV:
+        return Params.bfv(depth, modulus, log_n=log_n, insecure=True)
     if table is None:
-        # A projection holds no secret, so it may ask what an insecure size would cost.
         return Params.ckks(
             depth,
             scale_bits=own.scale_bits if own else 40,
@@ -216,7 +241,13 @@ def _params(
     lowest_levels = lowest_levels or table.lowest_levels
     options = chip.core.word, log_n, depth
     return chip_params(
-        table, *options, lowest_levels=lowest_levels, bootstrap=bootstrap, max_value=max_value
+        table,
+        *options,
+        lowest_levels=lowest_levels,
+        bootstrap=bootstrap,
+        max_value=max_value,
+        scheme=scheme,
+        plain_modulus=modulus,
     )
 
 

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from fheaccel.cli import bert, info, project, resnet
+from fheaccel.cli import bert, info, lookup, project, resnet
 from fheaccel.core.errors import FheError
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app.command()(project.project)
 run = typer.Typer(help="Run a model encrypted, beside PyTorch.", no_args_is_help=True)
 run.command()(resnet.resnet20)
 run.command()(bert.bert)
+run.command()(lookup.lookup)
 app.add_typer(run, name="run")
 
 

@@ -1,0 +1,94 @@
+"""`fheaccel run lookup`: an encrypted search of an encrypted table."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fheaccel import Program, distributed
+from fheaccel.api.group import DEFAULT_TIMEOUT
+from fheaccel.cli import common
+from fheaccel.cli.common import messages, results
+from fheaccel.cli.job import Job
+from fheaccel.core.dataflows import AUTO
+from fheaccel.core.devices import DEFAULT_KERNELS
+from fheaccel.core.errors import InputError
+from fheaccel.models.lookup import EXAMPLE, Layout, canonical, entries_of
+from fheaccel.models.tables import load_table
+
+
+@dataclass(frozen=True)
+class _Task:
+    entries: dict[str, str]
+    queries: list[str]
+    layout: Layout
+    program: Program
+
+
+def lookup(
+    queries: Annotated[
+        list[str] | None,
+        typer.Argument(help="The keys to find.", show_default="the table's last"),
+    ] = None,
+    data: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A CSV table.", show_default="ten capitals"),
+    ] = None,
+    key: Annotated[str, typer.Option(metavar="COLUMN", help="By heading or position.")] = "",
+    value: Annotated[str, typer.Option(metavar="COLUMN", help="By heading or position.")] = "",
+    device: common.DeviceOption = "auto",
+    threads: common.ThreadsOption = None,
+    keyswitch: common.KeyswitchOption = AUTO,
+    kernels: common.KernelsOption = DEFAULT_KERNELS,
+    timeout: common.TimeoutOption = DEFAULT_TIMEOUT,
+    as_json: common.JsonOption = False,
+) -> None:
+    """Find keys in a table, both encrypted with BGV. By default its first column has the keys, and
+    the next the values."""
+    job = Job(distributed.init(timeout), device, threads, keyswitch, kernels)
+    task = job.on_rank_0(lambda: _prepare(queries or [], data, key, value, job.group.size))
+    if task is None:
+        job.assist()
+        return
+    outcome = job.run(task.program, task.layout.pack(task.entries, task.queries))
+    rows = [
+        {"query": query, "value": answer, "cleartext_value": task.entries.get(query)}
+        for query, answer in zip(task.queries, task.layout.answers(outcome.results), strict=True)
+    ]
+    wrong = sum(row["value"] != row["cleartext_value"] for row in rows)
+    if as_json:
+        report = {"answers": rows, "entries": len(task.entries), **outcome.figures}
+        print(json.dumps(report | {"max_error": wrong}, indent=2))
+        return
+    for row in rows:
+        results.print(f"{row['query']}: {'not found' if row['value'] is None else row['value']}")
+    results.print(f"{outcome}; {wrong or 'no'} answers differ from a search in the clear")
+
+
+def _prepare(queries: list[str], data: Path | None, key: str, value: str, ranks: int) -> _Task:
+    if data is None and (key or value):
+        raise InputError("--key and --value name the columns of a table; give it with --data")
+    if data is None and (files := [each for each in queries if _is_table(each)]):
+        raise InputError(f"{files[0]} is a file, not a key; give the table as --data {files[0]}")
+    entries = _load(data, key, value) if data else EXAMPLE
+    queries = [canonical(query) for query in queries] or [[*entries][-1]]
+    layout = Layout.of(entries)
+    messages.print(f"Compiling a search of {len(entries)} entries")
+    program = layout.compile(len(queries), ranks)
+    messages.print(str(program))
+    return _Task(entries, queries, layout, program)
+
+
+def _is_table(query: str) -> bool:
+    return query.lower().endswith((".csv", ".tsv", ".txt"))
+
+
+def _load(path: Path, key: str, value: str) -> dict[str, str]:
+    table = load_table(path)
+    chosen = [table.find(name) if name else None for name in (key, value)]
+    others = (column for column in range(len(table.header)) if column not in chosen)
+    keys, values = (next(others) if column is None else column for column in chosen)
+    messages.print(f"Keys are in {table.header[keys]!r}, and values in {table.header[values]!r}")
+    return entries_of(table, keys, values)
