@@ -120,15 +120,16 @@ def test_random_circuits_on_two_ranks(device):
     run_ranks(2, circuits_on_ranks, device)
 
 
-@pytest.mark.parametrize("scheme, depth", [("bgv", 6), ("bfv", 11)])
-def test_the_headroom_gives_way_to_the_depth_in_a_given_ring(scheme, depth):
-    secret, context = setup(scheme, "cpu", depth, (), log_n=14, insecure=False)
+@pytest.mark.parametrize("scheme, depth, log_n", [("bgv", 7, 14), ("bfv", 11, 14), ("bfv", 24, 15)])
+def test_the_headroom_gives_way_to_the_depth_in_a_given_ring(scheme, depth, log_n):
+    secret, context = setup(scheme, "cpu", depth, [1], log_n=log_n, insecure=False)
     values = np.arange(2, 100)
-    x, budgets = secret.encrypt(values).to(context), []
+    x, budgets = secret.encrypt(np.roll([*values, 0], 1)).to(context).rotate(1), []
+    assert measured_noise(secret, x) <= x._value.noise
     while x.level:
         budgets.append(secret.noise_budget(x := x * x))
         assert measured_noise(secret, x) <= x._value.noise
-    assert secret.decrypt(x).tolist() == [pow(int(v), 2**depth, 65537) for v in values]
+    assert secret.decrypt(x).tolist() == [pow(int(v), 2**depth, 65537) for v in (*values, 0)]
     assert budgets == sorted(budgets, reverse=True) and 0 < budgets[-1] < 45
     with pytest.raises(LevelError, match="noise budget is spent"):
         x * x

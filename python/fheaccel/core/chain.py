@@ -11,12 +11,13 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import TypeAlias
 
 MAIN_BITS = 30
 SMALL_BITS = 25
+SHORT_BITS = 28
 # Smaller digits lean to one sign, so that their noise is no longer that of independent ones.
 LEAST_BASE_BITS = 4
 
@@ -167,6 +168,13 @@ class PrefixChain(Chain):
         primes = (), large[special:keyed], large[:special]
         return PrefixChain(log_n, *primes, digit_limbs or special, large[keyed:])
 
+    def shortened(self, avoided: int) -> PrefixChain:
+        """With a last special prime that may fit where a whole one does not. Digits then exceed the
+        special modulus by two bits, which a product's own rounding hides."""
+        step = 2 << self.log_n
+        short = next(primes_from((1 << SHORT_BITS) - step, -step, avoided))
+        return replace(self, special=(*self.special[:-1], short))
+
     @property
     def primes(self) -> tuple[int, ...]:
         return self.main + self.special + self.auxiliary
@@ -215,8 +223,8 @@ def _decompose(chain: Chain, basis: Basis, ranks: int) -> Decomposition:
         special = chain.decompose(basis).special
     else:
         largest = max(map(chain.modulus, digits.values()))
-        candidates = map(chain.special_basis, range(1, len(chain.special) + 1))
-        special = next(primes for primes in candidates if chain.modulus(primes) >= largest)
+        *fewer, every = map(chain.special_basis, range(1, len(chain.special) + 1))
+        special = next((primes for primes in fewer if chain.modulus(primes) >= largest), every)
     return Decomposition(tuple(digits), tuple(digits.values()), basis, special, ranks)
 
 

@@ -71,10 +71,13 @@ class Request:
         main, small = (math.ceil(levels[-1] / MAIN_BITS), 0) if is_prefix else span(levels)
         if self.base_bits:
             return {Shape(log_n, main, 0, 0, 1, self.plain_modulus, True, self.base_bits): sizes}
-        return {
-            Shape(log_n, main, small, width, width, self.plain_modulus, is_prefix): sizes
+        shapes = [
+            Shape(log_n, main, small, width, width, self.plain_modulus, is_prefix)
             for width in digit_widths(main + small, self.digits)
-        }
+        ]
+        if is_prefix:
+            shapes += [replace(shape, is_shortened=True) for shape in shapes if shape.special > 1]
+        return dict.fromkeys(shapes, sizes)
 
     def _refuse_modulus(self, batching: Sequence[int]) -> None:
         """Returns if no other would do either, so that the depth is to blame."""

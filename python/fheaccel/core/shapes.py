@@ -23,6 +23,7 @@ class Shape:
     avoided: int = 0  # A plaintext modulus, which must not be among the primes.
     is_prefix: bool = False
     base_bits: int = 0  # Of the digits, where there are no special primes.
+    is_shortened: bool = False
 
     def cost(self) -> float:
         limbs = self.main + self.small
@@ -35,10 +36,12 @@ class Shape:
         chain = kind.generate(self.log_n, *counts, self.digit_limbs, self.avoided)
         if self.base_bits:
             return SplitChain.of(self.log_n, chain.main, chain.primes[self.main :], self.base_bits)
+        if self.is_shortened and isinstance(chain, PrefixChain):
+            return chain.shortened(self.avoided)
         return chain
 
     def is_secure(self) -> bool:
-        # Primes are within half a bit of their nominal size; most shapes fail without any.
+        # Primes average within half a bit of their nominal size; most shapes fail without any.
         least = (MAIN_BITS - 0.5) * (self.main + self.special) + (SMALL_BITS - 0.5) * self.small
         return least <= MAX_LOG_PQ[self.log_n] and self.chain().log_pq <= MAX_LOG_PQ[self.log_n]
 

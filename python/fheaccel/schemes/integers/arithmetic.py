@@ -97,7 +97,11 @@ class Integers:
 
     def key_switch_noise(self, level: Level) -> float:
         split = self.chain.decompose(self.chain.basis(level.bits))
-        return noise.key_switch(self.chain.log_n, len(split.basis), split.base_bits)
+        bits = noise.key_switch(self.chain.log_n, len(split.basis), split.base_bits)
+        if split.base_bits:
+            return bits
+        excess = max(map(self.log_modulus, split.digits)) - self.log_modulus(split.special)
+        return bits + max(excess, 0)
 
     def log_modulus(self, basis: Basis) -> float:
         return math.log2(self.chain.modulus(basis))
