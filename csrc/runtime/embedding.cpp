@@ -19,8 +19,12 @@ Complex octant_root(size_t k) {
   return {parts[0] * kUnit, parts[1] * kUnit};
 }
 
-template <bool kInverse>
-void butterflies(double* __restrict real, double* __restrict imaginary, size_t count, size_t half) {
+// `half` is a constant for the shortest runs, whose loops then vectorise across them.
+template <size_t kHalf>
+using Short = std::integral_constant<size_t, kHalf>;
+
+template <bool kInverse, class Size>
+void butterflies(double* __restrict real, double* __restrict imaginary, size_t count, Size half) {
   const StageTwiddles& twiddles = stage_twiddles();
   const double* __restrict c = &twiddles.real[half];
   const double* __restrict s = &twiddles.imaginary[half];
@@ -79,9 +83,12 @@ void slots_to_coefficients(const Complex* slots, int log_slots, double* coeffici
   const size_t count = size_t{1} << log_slots;
   std::vector<double> real(count), imaginary(count);
   for (size_t i = 0; i < count; ++i) real[i] = slots[i].real(), imaginary[i] = slots[i].imag();
-  for (size_t half = count / 2; half > 0; half /= 2) {
+  for (size_t half = count / 2; half > 4; half /= 2) {
     butterflies<true>(real.data(), imaginary.data(), count, half);
   }
+  if (count > 4) butterflies<true>(real.data(), imaginary.data(), count, Short<4>());
+  if (count > 2) butterflies<true>(real.data(), imaginary.data(), count, Short<2>());
+  if (count > 1) butterflies<true>(real.data(), imaginary.data(), count, Short<1>());
   const double normaliser = 1.0 / count;
   for (size_t i = 0; i < count; ++i) {
     const size_t source = bit_reverse(i, log_slots);
