@@ -8,9 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.studies import STUDIES, Study, Workbench
+from bench import applications, studies
+from bench.studies import Study, Workbench
 from fheaccel import FheError
 from fheaccel.accel import plot
+
+STUDIES = studies.STUDIES | applications.STUDIES
 
 
 def markdown(study: Study) -> str:

@@ -35,7 +35,7 @@ class Workbench:
 
     def __init__(self, models: Sequence[str]) -> None:
         self.models, self.workloads = list(models), ["bootstrap", *models]
-        self._programs: dict[str, Program] = {}
+        self._programs: dict[tuple[str, int], Program] = {}
         self._results: dict[str, Projection] = {}
 
     def __call__(
@@ -44,16 +44,25 @@ class Workbench:
         name: str,
         levels: int | None = None,
         log_n: int | None = None,
+        start: int | None = None,
         **changes: Mapping[str, Any],
     ) -> Projection:
-        if (case := json.dumps([workload, name, levels, log_n, changes])) not in self._results:
+        """With `start`, a program begins with so many levels, and not with the fewest it can."""
+        case = json.dumps([workload, name, levels, log_n, start, changes])
+        if case not in self._results:
             chip = chip_file.load(name, changes)
             if workload in workloads.NAMES:
                 work = workloads.named(workload, chip, levels, log_n)
             else:
-                if workload not in self._programs:
-                    self._programs[workload] = programs.BY_NAME[workload]()
-                work = workloads.recompiled(self._programs[workload], workload, chip, levels, log_n)
+                packing = workload, programs.slots_for(workload, chip, log_n)
+                if packing not in self._programs:
+                    self._programs[packing] = programs.named(*packing)
+                program = self._programs[packing]
+                work = (
+                    workloads.raised(program, workload, chip, start)
+                    if start
+                    else workloads.recompiled(program, workload, chip, levels, log_n)
+                )
             self._results[case] = projection.run(work, chip)
         return self._results[case]
 
@@ -65,7 +74,7 @@ def _times(bench: Workbench, title: str, names: Sequence[str], chips: Sequence[s
 
 
 def cinnamon_times(bench: Workbench) -> Study:
-    return _times(bench, "Cinnamon: times (Table 2)", bench.workloads, CINNAMON)
+    return _times(bench, "Cinnamon: times (Table 2)", [*bench.workloads, "helr"], CINNAMON)
 
 
 def cinnamon_work(bench: Workbench) -> Study:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import zipfile
 import zlib
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -87,11 +88,11 @@ def load_image(path: str | os.PathLike[str]) -> NDArray[np.uint8]:
     return _framed(np.clip(2 * ink / ink.max() - 0.6, 0, 1))
 
 
-def examples(count: int = 10, seed: int = 0) -> Digits:
-    """The digits from 0 to 9 over and over, drawn by a program with an unsteady pen."""
-    random, labels = np.random.RandomState(seed), np.arange(count) % 10
-    images = [_centred(_strokes.draw(int(label), _BOX, random)) for label in labels]
-    return Digits(np.stack(images), labels)
+def examples(count: int = 10, seed: int = 0, labels: Sequence[int] = range(10)) -> Digits:
+    """Those digits over and over, drawn by a program with an unsteady pen."""
+    random, wanted = np.random.RandomState(seed), np.resize(labels, count)
+    images = [_centred(_strokes.draw(int(label), _BOX, random)) for label in wanted]
+    return Digits(np.stack(images), wanted)
 
 
 def normalise(images: NDArray[np.uint8]) -> NDArray[np.float32]:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fheaccel.core.arrays import Reals
+from fheaccel.core.arrays import Array, Reals
 from fheaccel.core.errors import InputError
 from fheaccel.models import numerals
 from fheaccel.models.tables import Table
 
-_MOST_CATEGORIES = 32
+_MOST_CATEGORIES, _MOST_CLASSES = 32, 10
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "?", "-"}
 # Beyond this a square overflows.
 _LARGEST = 1e100
@@ -27,6 +28,41 @@ class Dataset:
     targets: Reals  # Numbers, or indices into the classes.
     classes: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # What was left out, and why.
+    shares_units: bool = False  # As pixels do, whose differences in spread then mean something.
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def take(self, rows: Array | slice) -> Dataset:
+        return replace(self, features=self.features[rows], targets=self.targets[rows])
+
+    def split(self, share: float) -> tuple[Dataset, Dataset]:
+        """The rows to train on, and that share from the end to hold out."""
+        if not 0 <= share < 1:
+            raise InputError(f"--holdout is {share:g}; use a share from 0 to below 1, such as 0.2")
+        end = len(self) - int(share * len(self))
+        return self.take(slice(end)), self.take(slice(end, None))
+
+    def only(self, classes: Sequence[str]) -> Dataset:
+        """The rows of these classes, which are then numbered in this order."""
+        known, codes = list(map(_folded, self.classes)), np.full(len(self.classes), -1.0)
+        for code, name in enumerate(classes):
+            if _folded(name) not in known or codes[known.index(_folded(name))] >= 0:
+                raise InputError(
+                    f"{self.target_name!r} has no {'other ' * bool(code)}class {name!r}; choose "
+                    f"from {', '.join(self.classes[:20])}"
+                )
+            codes[known.index(_folded(name))] = code
+        targets = codes[self.targets.astype(int)]
+        return replace(self, targets=targets, classes=tuple(classes)).take(targets >= 0)
+
+    def standardisation(self) -> tuple[Reals, Reals]:
+        """Each feature's centre and unit."""
+        varies = np.ptp(self.features, axis=0) > 0
+        units = np.where(varies, self.features.std(axis=0), 1)
+        if self.shares_units and varies.any():
+            units[:] = units[varies].max()
+        return self.features.mean(axis=0), units
 
 
 def dataset(
@@ -34,12 +70,13 @@ def dataset(
     target: str | None = None,
     ignored: Sequence[str] = (),
     decimal: str | None = None,
-    classify: bool = False,
+    classify: bool | None = False,
 ) -> Dataset:
     """The `target` column, by default the last, and all others that could predict it.
 
-    A column is numeric if most of its cells are. Raises InputError for a cell that is then no
-    number, is empty, or could be read with either decimal mark.
+    With `classify=None` the target has classes if it is text, or takes only a few values. A column
+    is numeric if most of its cells are. Raises InputError for a cell that is then no number, is
+    empty, or could be read with either decimal mark.
     """
     if decimal not in (None, *numerals.MARKS):
         raise InputError(f"the decimal mark is {decimal!r}; use '.' or ','")
@@ -60,6 +97,8 @@ def dataset(
             f"{table.name} has no column to predict {table.header[goal]!r} from; add some with "
             "numbers or a few categories, and enough rows for them to vary"
         )
+    if classify is None:
+        classify = columns.is_categorical(goal)
     classes, targets = columns.classes(goal) if classify else ((), columns.numbers(goal))
     if np.ptp(targets) == 0:
         raise InputError(
@@ -68,6 +107,10 @@ def dataset(
         )
     values = np.stack(list(features.values()), axis=1)
     return Dataset(tuple(features), values, table.header[goal], targets, classes, tuple(notes))
+
+
+def _folded(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".")
 
 
 class _Columns:
@@ -88,7 +131,7 @@ class _Columns:
     def flaw(self, index: int) -> str | None:
         """Why nothing can be learnt from a column."""
         cells, heading = self._cells[index], self._table.heading
-        distinct = len({cell.casefold() for cell in cells})
+        distinct = len(set(map(_folded, cells)))
         if distinct == 1:
             return "never changes"
         if index in self._numeric:
@@ -98,6 +141,12 @@ class _Columns:
         if distinct > min(_MOST_CATEGORIES, max(len(cells) // 2, 2)):
             return f"has {distinct} different texts"
         return None
+
+    def is_categorical(self, index: int) -> bool:
+        if index not in self._numeric:
+            return True
+        values = self.numbers(index)
+        return len(set(values)) <= min(_MOST_CLASSES, len(values) / 2)
 
     def features(self, index: int) -> dict[str, Reals]:
         name = self._table.header[index]
@@ -127,7 +176,7 @@ class _Columns:
     def _categories(self, index: int) -> tuple[tuple[str, ...], Reals]:
         """In alphabetical order, whatever their case, each as it is first spelled."""
         cells = self._cells[index]
-        folded = [cell.casefold() for cell in cells]
+        folded = list(map(_folded, cells))
         _, first, codes = np.unique(folded, return_index=True, return_inverse=True)
         return tuple(cells[i] for i in first), codes.astype(np.float64)
 

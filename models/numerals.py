@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import unicodedata
 
 MARKS = (".", ",")
 
@@ -24,7 +25,7 @@ _DIGITS = {
 
 def parse(cell: str, mark: str) -> float | None:
     """The finite number that a cell holds if `mark` is the decimal one, or None."""
-    text = cell.replace("\u2212", "-")
+    text = unicodedata.normalize("NFKC", cell).replace("\u2212", "-")
     if text.startswith("(") and text.endswith(")"):  # An accountant's minus.
         text = f"-{text[1:-1]}"
     dressed = _DRESSED.fullmatch(text)

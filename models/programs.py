@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 
-from fheaccel.api.program import Program, compile
+from fheaccel.accel.chip import Chip
+from fheaccel.api.program import MOST_SLOTS, Program, compile, from_graph
+from fheaccel.compiler.graph import Graph
 from fheaccel.core.errors import FheError
 from fheaccel.models import bert as encoders
+from fheaccel.models import descent, lola_encrypted, mlp, regression
 from fheaccel.models.lookup import Layout
 
 
@@ -34,6 +38,15 @@ def lookup() -> Program:
     return replace(layout, blocks=64).compile(1)
 
 
+def _lola(name: str, max_slots: int) -> Graph:
+    _require("torch", "PIL")
+    from fheaccel.models import lola
+    from fheaccel.nn import lower
+
+    network = lola.NETWORKS[name]
+    return lower(network.load(None), network.calibration(), max_slots)
+
+
 def _require(*modules: str) -> None:
     if missing := [name for name in modules if not find_spec(name)]:
         raise FheError(
@@ -42,3 +55,33 @@ def _require(*modules: str) -> None:
 
 
 BY_NAME: dict[str, Callable[[], Program]] = {"resnet20": resnet20, "bert": bert, "lookup": lookup}
+
+# These are packed for the chip's ring. The sizes are F1's and Cinnamon's for HELR and LoLa, PriML's
+# for the wide regression, and REED's for the rest; a feature less leaves room for the intercept.
+_MLP = mlp.Training((49, *mlp.HIDDEN, 10), rows=40, batch=4)
+BY_SLOTS: dict[str, Callable[[int], Graph]] = {
+    "helr": regression.logistic_descent(196, 30 * 256).graph,
+    "helr-step": regression.logistic_descent(255, 256, iterations=1).graph,
+    "helr-wide": regression.logistic_descent(2047, 4096, iterations=9, batch=4096).graph,
+    "linreg": regression.linear_descent(6, 1204).graph,
+    "linreg-step": regression.linear_descent(6, 1204, iterations=1).graph,
+    "linreg-predict": partial(descent.prediction, 7, 1338),
+    "logreg-step": regression.logistic_descent(18, 1422, iterations=1, batch=1422).graph,
+    "logreg-predict": partial(descent.prediction, 19, 1579),
+    "mlp-train": _MLP.graph,
+    "mlp-predict": _MLP.prediction,
+    "lola-mnist": partial(_lola, "mnist"),
+    "lola-mnist-encrypted": lambda _: lola_encrypted.graph(),
+    "lola-cifar": partial(_lola, "cifar"),
+}
+NAMES = (*BY_NAME, *BY_SLOTS)
+
+
+def slots_for(name: str, chip: Chip, log_n: int | None) -> int:
+    """Those that `named` should fill on that chip."""
+    ring = log_n or (chip.parameters.log_n if chip.parameters else chip.core.largest_log_n)
+    return min(1 << ring - 1, MOST_SLOTS) if name in BY_SLOTS else MOST_SLOTS
+
+
+def named(name: str, max_slots: int = MOST_SLOTS) -> Program:
+    return from_graph(BY_SLOTS[name](max_slots)) if name in BY_SLOTS else BY_NAME[name]()

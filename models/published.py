@@ -12,12 +12,31 @@ SECONDS: dict[tuple[str, str], float] = {
         ("bootstrap", _CINNAMON, (1.87, 1.98, 1.71, 1.63)),
         ("resnet20", _CINNAMON, (105.94, 94.52, 73.85, 70.57)),
         ("bert", _CINNAMON, (3830, 3830, 2070, 1670)),
+        ("helr", _CINNAMON, (73.20, 87.61, 68.74, 48.76)),
         ("automorphism", _REED, (0.005, 0.003)),
         ("keyswitch", _REED, (0.19, 0.08)),
         ("multiply", _REED, (0.22, 0.11)),
         ("bootstrap", _REED, (14.2, 7.1)),
     )
     for chip, milliseconds in zip(chips, times, strict=True)
+}
+
+# F1's Table 3.
+SECONDS |= {
+    ("lola-cifar", "f1"): 241e-3,
+    ("lola-mnist", "f1"): 0.17e-3,
+    ("lola-mnist-encrypted", "f1"): 0.36e-3,
+    ("helr-step", "f1"): 1.15e-3,
+}
+
+# REED's Table 5. Its network takes 920 s for about 7,000 iterations, and ours makes 10.
+SECONDS |= {
+    ("linreg-predict", _REED[0]): 0.31e-3,
+    ("linreg-step", _REED[0]): 4.6e-3,
+    ("logreg-predict", _REED[0]): 0.46e-3,
+    ("logreg-step", _REED[0]): 3.8e-3,
+    ("mlp-predict", _REED[0]): 48.6e-3,
+    ("mlp-train", _REED[0]): 920 / 7000 * 10,
 }
 
 # F1's Table 4, by workload, levels and log N. Only these of its cells were at hand.
@@ -66,6 +85,14 @@ PRIML = {
     "512 MB, against 256": {"mean": 27.0},
     "against BTS": {"mean": 96.0},
     "against CraterLake": {"mean": 98.8},
+}
+
+# From its V.B, in percent saved.
+PRIML_APPLICATIONS = {
+    "time, PriML against BTS": {"helr-wide": 96.0, "lola-cifar": 93.0},
+    "energy, PriML against BTS": {"helr-wide": 96.4, "lola-cifar": 93.3},
+    "time, BTS against CraterLake": {"helr-wide": 65.5, "lola-cifar": 57.4},
+    "energy, BTS against CraterLake": {"helr-wide": 62.7, "lola-cifar": 54.0},
 }
 
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 import argparse
 import tarfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +34,9 @@ BATCH = 128
 FILTER_RATE = 0.03  # relative to a filter's norm
 OTHER_RATE = 0.15
 WARM_UP = 0.02
+
+# What an epoch makes of a batch of images.
+Epoch = Callable[[NDArray[np.uint8]], Tensor]
 
 
 def read_jpegs(archive: Path) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
@@ -66,6 +69,10 @@ def augment(x: Tensor, side: int, crop: int) -> Tensor:
     return x.permute(0, 3, 1, 2)  # channels last, which oneDNN convolves without reordering
 
 
+def augmenter(side: int, crop: int) -> Epoch:
+    return lambda images: augment(torch.from_numpy(normalise(images)), side, crop)
+
+
 def orthogonalise(matrix: Tensor) -> Tensor:
     """Push the singular values of a wide matrix towards 1 by Newton-Schulz steps."""
     x: Tensor = matrix / (matrix.norm() + 1e-7)
@@ -89,17 +96,21 @@ def batches(count: int) -> Iterator[Tensor]:
     yield from torch.randperm(count)[: count - count % BATCH].view(-1, BATCH)
 
 
-def train(model: nn.Module, images: NDArray[np.uint8], labels: NDArray[np.int64]) -> None:
+def train(
+    model: nn.Module, images: NDArray[np.uint8], labels: NDArray[np.int64], epochs: Sequence[Epoch]
+) -> None:
+    for parameter in model.parameters():
+        if parameter.ndim == 4:
+            parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
     velocities = {p: torch.zeros_like(p) for p in model.parameters() if p.ndim == 4}
     others = [p for p in model.parameters() if p.ndim < 4]
     sgd = torch.optim.SGD(others, OTHER_RATE, momentum=0.9, weight_decay=1e-4, nesterov=True)
-    epochs = [(side, crop) for count, side, crop in STAGES for _ in range(count)]
     step, steps = 0, len(epochs) * (len(images) // BATCH)
     model.train()
-    for epoch, (side, crop) in enumerate(epochs, 1):
+    for epoch, prepare in enumerate(epochs, 1):
         losses = []
         for batch in batches(len(images)):
-            x = augment(torch.from_numpy(normalise(images[batch.numpy()])), side, crop)
+            x = prepare(images[batch.numpy()])
             loss = F.cross_entropy(model(x), torch.from_numpy(labels)[batch], label_smoothing=0.1)
             model.zero_grad()
             torch.autograd.backward(loss)
@@ -111,7 +122,7 @@ def train(model: nn.Module, images: NDArray[np.uint8], labels: NDArray[np.int64]
             losses.append(loss.item())
             step += 1
         print(
-            f"epoch {epoch}/{len(epochs)}, {crop} px: loss {np.mean(losses):.3f}, "
+            f"epoch {epoch}/{len(epochs)}: loss {np.mean(losses):.3f}, "
             f"{time.process_time():.0f} CPU seconds",
             flush=True,
         )
@@ -144,12 +155,10 @@ def main() -> None:
     torch.set_num_threads(args.threads)
     torch.manual_seed(args.seed)
     model = resnet20()
-    for parameter in model.parameters():
-        if parameter.ndim == 4:
-            parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
     images, labels = read_jpegs(args.data / JPEG_TRAIN)
     sharp, sharp_labels = read_npz(args.data / LOSSLESS_TRAIN)
-    train(model, np.concatenate([images, sharp]), np.concatenate([labels, sharp_labels]))
+    epochs = [augmenter(side, crop) for count, side, crop in STAGES for _ in range(count)]
+    train(model, np.concatenate([images, sharp]), np.concatenate([labels, sharp_labels]), epochs)
     # JPEG smooths, so take BatchNorm's statistics from the lossless training images.
     torch.optim.swa_utils.update_bn(inputs(sharp, 250), model)
     save_file({name: t.contiguous() for name, t in stored_state(model).items()}, args.output)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol, runtime_checkable
 
 from fheaccel import _native as native
@@ -161,6 +161,16 @@ def recompiled(
                 "ask for more with --levels, or levels="
             ) from error
     return placed(name, params, placement, chip)
+
+
+def raised(program: Compiled, name: str, chip: Chip, levels: int) -> Workload:
+    """A program without bootstraps as the start of a longer one: its inputs have `levels` levels,
+    and its results all that it does not take."""
+    params = _params(chip, levels - 1, None, lowest_levels=1, own=program.params)
+    _, placement = planning.plan(program._graph, params, ranks=chip.count)
+    spare = params.depth - total_depth(program._graph)
+    steps = tuple(replace(step, level=step.level + spare) for step in placement.steps)
+    return placed(name, params, replace(placement, steps=steps), chip)
 
 
 def placed(name: str, params: Params, placement: Placement, chip: Chip) -> Workload:

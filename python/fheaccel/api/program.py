@@ -27,6 +27,7 @@ from fheaccel.core.security import MAX_LOG_PQ
 from fheaccel.schemes.evaluation import residency
 from fheaccel.schemes.evaluation.recorder import Ledger
 
+MOST_SLOTS = 1 << (max(MAX_LOG_PQ) - 1)
 # Python, PyTorch and the tables of twiddles.
 _PROCESS_BYTES = 600 << 20
 
@@ -171,7 +172,7 @@ def compile(
         raise InputError(f"max_error is {max_error!r}; use a number above 0, or None")
     if params is not None:
         require_type(params, Params, "params")
-    max_slots = params.slots if params else 1 << (max(MAX_LOG_PQ) - 1)
+    max_slots = params.slots if params else MOST_SLOTS
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(model, torch.nn.Module):
         if params and params.plain_modulus:
@@ -186,10 +187,16 @@ def compile(
         graph = tracing.trace(model, calibration, max_slots, params.plain_modulus if params else 0)
     else:
         raise CompileError(f"cannot compile {type(model).__name__}; give a module or a function")
-    params, placement = planning.plan(graph, params, int(batch), ranks)
+    return from_graph(graph, params, int(batch), ranks)
+
+
+def from_graph(
+    graph: Graph, params: Params | None = None, batch: int = 1, ranks: int = 1
+) -> Program:
+    params, placement = planning.plan(graph, params, batch, ranks)
     # By its contents, so that ranks which each compile the model have the same program.
     program_id = digest([params, graph.inputs, graph.outputs, graph.tokens, placement])
-    runs = -(-int(batch) // placement.samples)
+    runs = -(-batch // placement.samples)
     program = Program(params, program_id, graph, placement, runs, ranks)
     if params.plain_modulus:
         program._needs()  # This follows the noise, and so raises if the budget would not last.

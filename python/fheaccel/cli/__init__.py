@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from fheaccel.cli import bert, info, lookup, project, resnet
+from fheaccel.cli import bert, info, lola, lookup, project, resnet, training
 from fheaccel.core.errors import FheError
 
 app = typer.Typer(
@@ -19,6 +19,11 @@ run = typer.Typer(help="Run a model encrypted, beside PyTorch.", no_args_is_help
 run.command()(resnet.resnet20)
 run.command()(bert.bert)
 run.command()(lookup.lookup)
+run.command()(training.helr)
+run.command()(training.linreg)
+run.command()(training.mlp_train)
+run.command()(lola.lola_mnist)
+run.command()(lola.lola_cifar)
 app.add_typer(run, name="run")
 
 

@@ -21,7 +21,7 @@ from fheaccel.core.errors import FileError, InputError
 from fheaccel.core.paths import replacing
 from fheaccel.models import programs, published
 
-_NAMES = (*workloads.NAMES, *programs.BY_NAME)
+_NAMES = (*workloads.NAMES, *programs.NAMES)
 
 
 def project(
@@ -76,9 +76,8 @@ def project(
         progress = stack.enter_context(progress_bar("blocks")) if work.calls[1:] else None
         result = projection.run(work, target, inspect, progress)
 
-    paper = published.figures(
-        workload, chip, work.params.depth + 1, work.params.log_n, _is_default(work, target)
-    )
+    is_default = _is_default(work, target) or not (levels or log_n)
+    paper = published.figures(workload, chip, work.params.depth + 1, work.params.log_n, is_default)
     if as_json:
         print(json.dumps(result._as_dict() | {"paper": paper}, indent=2))
     else:
@@ -100,9 +99,9 @@ def _check_output(path: Path, inputs: list[str]) -> None:
 def _workload(name: str, chip: Chip, levels: int | None, log_n: int | None) -> workloads.Workload:
     if name in workloads.NAMES:
         return workloads.named(name, chip, levels, log_n)
-    if name in programs.BY_NAME:
+    if name in programs.NAMES:
         messages.print(f"Compiling {name}")
-        program = programs.BY_NAME[name]()
+        program = programs.named(name, programs.slots_for(name, chip, log_n))
     elif Path(name).suffix or os.path.exists(name):
         program = load(name)
         if not isinstance(program, Program):

@@ -52,9 +52,9 @@ class Simulator(Evaluator):
     ) -> Array:
         total = self._plain(combination.constant, scale, slots)
         for x, y in combination.products:
-            total = total + x.data * y.data
+            total = total + _repeated(x, slots) * _repeated(y, slots)
         for x, weight in combination.terms:
-            total = total + x.data * self._plain(weight, scale / x.level.scale, slots)
+            total = total + _repeated(x, slots) * self._plain(weight, scale / x.level.scale, slots)
         assert isinstance(total, np.ndarray)
         rescaled = source != self.chain.basis(level.bits)
         return self._noisy(total, self._rescaling, level) if rescaled else total
@@ -102,3 +102,8 @@ class Simulator(Evaluator):
             return self._random.standard_normal(shape)
         start = self._random.integers(_POOL_SIZE - count)
         return self._pool[start : start + count].reshape(shape)
+
+
+def _repeated(x: Value, slots: int) -> Array:
+    """A ciphertext of few slots is one of many, whose values repeat."""
+    return np.tile(x.data, slots // x.slots) if x.slots < slots else np.asarray(x.data)

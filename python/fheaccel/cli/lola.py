@@ -1,0 +1,163 @@
+"""`fheaccel run lola-mnist` and `lola-cifar`: images classified encrypted, beside PyTorch."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from rich.table import Table
+from rich.text import Text
+
+from fheaccel import Program, distributed
+from fheaccel.api.group import DEFAULT_TIMEOUT
+from fheaccel.api.program import from_graph
+from fheaccel.cli import common
+from fheaccel.cli.common import messages, results
+from fheaccel.cli.job import Job
+from fheaccel.core.arrays import Array
+from fheaccel.core.dataflows import AUTO
+from fheaccel.core.devices import DEFAULT_KERNELS
+from fheaccel.core.errors import FheError, InputError
+from fheaccel.models import digits, lola_encrypted
+
+# The smallest ring that is secure at these networks' depth is also the fastest.
+_SLOTS = 8192
+_COUNT = 20
+
+_Files = Annotated[
+    list[Path] | None,
+    typer.Argument(
+        help="PNG or JPEG files of any size, or .npz files of `images` and `labels`.",
+        show_default="a built-in example",
+    ),
+]
+_Count = Annotated[int, typer.Option(help="How many images to take from the end of a .npz file.")]
+_Weights = Annotated[Path | None, typer.Option(metavar="FILE", help="As train_lola writes it.")]
+
+
+@dataclass(frozen=True)
+class _Task:
+    program: Program
+    inputs: Any
+    names: list[str]
+    labels: list[str | None]
+    expected: Array
+    classes: tuple[str, ...]
+
+
+def lola_mnist(
+    images: _Files = None,
+    encrypted_weights: Annotated[
+        bool, typer.Option("--encrypted-weights", help="Hide the weights from the server too.")
+    ] = False,
+    count: _Count = _COUNT,
+    weights: _Weights = None,
+    device: common.DeviceOption = "auto",
+    threads: common.ThreadsOption = None,
+    keyswitch: common.KeyswitchOption = AUTO,
+    kernels: common.KernelsOption = DEFAULT_KERNELS,
+    timeout: common.TimeoutOption = DEFAULT_TIMEOUT,
+    as_json: common.JsonOption = False,
+) -> None:
+    """Read handwritten digits with LoLa's small network, encrypted at 128-bit security."""
+    job = Job(distributed.init(timeout), device, threads, keyswitch, kernels)
+    ranks = job.group.size
+    _run(job, lambda: _prepare("mnist", images, count, weights, ranks, encrypted_weights), as_json)
+
+
+def lola_cifar(
+    images: _Files = None,
+    count: _Count = _COUNT,
+    weights: _Weights = None,
+    device: common.DeviceOption = "auto",
+    threads: common.ThreadsOption = None,
+    keyswitch: common.KeyswitchOption = AUTO,
+    kernels: common.KernelsOption = DEFAULT_KERNELS,
+    timeout: common.TimeoutOption = DEFAULT_TIMEOUT,
+    as_json: common.JsonOption = False,
+) -> None:
+    """Classify images into CIFAR-10's classes with LoLa, encrypted at 128-bit security."""
+    job = Job(distributed.init(timeout), device, threads, keyswitch, kernels)
+    _run(job, lambda: _prepare("cifar", images, count, weights, job.group.size), as_json)
+
+
+def _prepare(
+    name: str,
+    paths: list[Path] | None,
+    count: int,
+    weights: Path | None,
+    ranks: int,
+    encrypted_weights: bool = False,
+) -> _Task:
+    if count < 1:
+        raise InputError(f"--count is {count}; use a whole number from 1")
+    if not (find_spec("torch") and find_spec("PIL")):
+        raise FheError('this needs PyTorch and Pillow; run pip install ".[models]" in the checkout')
+    # Only here, so that the other commands start quickly and work without PyTorch.
+    import torch
+
+    from fheaccel.models import images, lola
+    from fheaccel.nn import lower
+
+    network = lola.NETWORKS[name]
+    found: list[tuple[str, Array, int | None]] = []
+    if name == "mnist" and not paths:
+        found = [(f"a drawn {y}", x, y) for x, y in zip(*digits.examples(seed=1), strict=True)]
+    for path in paths or ([] if found else [images.SAMPLE_PHOTO]):
+        if path.suffix.lower() == ".npz":
+            pairs = enumerate(zip(*digits.load_labelled(path, network.shape), strict=True))
+            found += [(f"{path}[{i}]", x, y) for i, (x, y) in pairs][-count:]
+        else:
+            found.append((str(path), network.read(path), None))
+    names, pixels, labels = zip(*found, strict=True)
+
+    model, x = network.load(weights), network.normalise(np.stack(pixels))
+    with torch.no_grad():
+        expected = model(torch.from_numpy(x)).numpy()
+    messages.print("Compiling LoLa")
+    inputs: Any = x
+    if encrypted_weights:
+        inputs = lola_encrypted.inputs(x, {k: v.numpy() for k, v in model.state_dict().items()})
+        program = from_graph(lola_encrypted.graph(len(x)), ranks=ranks)
+    else:
+        program = from_graph(lower(model, network.calibration(), _SLOTS), None, len(x), ranks)
+    messages.print(str(program))
+    program.simulate(inputs)  # An input outside the ranges is found now, not after the evaluation.
+    named = [None if label is None else network.classes[label] for label in labels]
+    return _Task(program, inputs, list(names), named, expected, network.classes)
+
+
+def _run(job: Job, prepare: Callable[[], _Task], as_json: bool) -> None:
+    task = job.on_rank_0(prepare)
+    if task is None:
+        job.assist()
+        return
+    outcome = job.run(task.program, task.inputs)
+    max_error = float(np.abs(outcome.results - task.expected).max())
+    rows = [
+        {
+            "path": name,
+            "label": label,
+            "class": task.classes[ours.argmax()],
+            "logits": ours.tolist(),
+            "pytorch_class": task.classes[theirs.argmax()],
+            "pytorch_logits": theirs.tolist(),
+        }
+        for name, label, ours, theirs in zip(
+            task.names, task.labels, outcome.results, task.expected, strict=True
+        )
+    ]
+    if as_json:
+        print(json.dumps({"images": rows, **outcome.figures, "max_error": max_error}, indent=2))
+        return
+    columns = {"encrypted": "class", "PyTorch": "pytorch_class"}
+    columns |= {"label": "label"} if any(task.labels) else {}
+    table = Table("image", *columns)
+    for row in rows:
+        table.add_row(Text(Path(row["path"]).name), *(row[key] for key in columns.values()))
+    results.print(table)
+    results.print(f"{outcome}; largest logit error {max_error:.2g}")
