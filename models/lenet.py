@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,8 +10,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from safetensors.numpy import load_file
 
+from fheaccel.api.layerwise import LayerClient, LayerServer
+from fheaccel.circuits.layerwise.estimates import Alignment
 from fheaccel.circuits.layerwise.packing import Convolution, Dense, Shape
-from fheaccel.circuits.layerwise.tuner import Layer
+from fheaccel.circuits.layerwise.tuner import Layer, tune
 from fheaccel.core.arrays import Array
 
 LARGEST_WEIGHT, LARGEST_ACTIVATION = 7, 255
@@ -84,6 +87,39 @@ class Network:
     def __call__(self, images: Array) -> Array:
         """The logits of N x 28 x 28 bytes, in cleartext."""
         return self.stages[-1].linear(self.inputs(images)[-1])
+
+
+class Parties:
+    """Plays the client and the server, with a pair of them for each layer."""
+
+    def __init__(
+        self,
+        network: Network,
+        alignment: Alignment = "partial",
+        per_layer: bool = True,
+        device: str = "auto",
+        threads: int | None = None,
+    ) -> None:
+        self._stages = network.stages
+        self.tuned = tune(network.layers, alignment=alignment, per_layer=per_layer)
+        self.clients = [LayerClient(tuned) for tuned in self.tuned]
+        self.servers = [
+            LayerServer(tuned, stage.weights, stage.bias, client.rotation_keys(), device, threads)
+            for tuned, stage, client in zip(self.tuned, self._stages, self.clients, strict=True)
+        ]
+        self.server_seconds = [0.0] * len(self.servers)  # So far, in each layer.
+
+    def classify(self, image: Array) -> Array:
+        """The logits of 28 x 28 bytes."""
+        x = image.ravel().astype(np.int64)
+        for index, (client, server) in enumerate(zip(self.clients, self.servers, strict=True)):
+            request = client.encrypt(x)
+            start = time.perf_counter()
+            answer = server(request)
+            self.server_seconds[index] += time.perf_counter() - start
+            y = client.decrypt(answer)
+            (x,) = self._stages[index].activate(y[None])
+        return y
 
 
 def load(name: str) -> Network:

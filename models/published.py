@@ -13,6 +13,7 @@ SECONDS: dict[tuple[str, str], float] = {
         ("resnet20", _CINNAMON, (105.94, 94.52, 73.85, 70.57)),
         ("bert", _CINNAMON, (3830, 3830, 2070, 1670)),
         ("helr", _CINNAMON, (73.20, 87.61, 68.74, 48.76)),
+        ("resnet50", ("cheetah",), (198,)),
         ("automorphism", _REED, (0.005, 0.003)),
         ("keyswitch", _REED, (0.19, 0.08)),
         ("multiply", _REED, (0.22, 0.11)),
@@ -78,6 +79,22 @@ CINNAMON_ABLATION = {
     "both, batched, with streams": {"256 GB/s": 4.18, "512 GB/s": 5.0},
 }
 CINNAMON_WORK = {"resnet20": {"bootstraps": 50.0}, "bert": {"bootstraps": 1400.0}}
+
+# From Cheetah's V.C, I and VI; and its Table VI, as engines, their lanes, milliseconds and mm2.
+CHEETAH_SPEEDUPS = {
+    "vgg16": {"HE-PTune": 11.7},
+    "resnet50": {"HE-PTune": 5.5, "Sched-PA": 55.6 / 5.5, "both": 55.6},
+    "harmonic mean": {"HE-PTune": 2.98, "Sched-PA": 5.2, "both": 13.5},
+    "the same without MNIST": {"HE-PTune": 5.25, "Sched-PA": 6.11, "both": 30.3},
+}
+CHEETAH_DESIGNS = (
+    ("resnet50", 4, 512, 198.0, 587.0),
+    ("resnet50", 8, 512, 101.0, 1173.0),
+    ("vgg16", 16, 128, 386.0, 587.0),
+    ("vgg16", 32, 256, 104.0, 2347.0),
+    ("alexnet", 16, 128, 111.0, 587.0),
+    ("alexnet", 32, 128, 61.0, 1174.0),
+)
 
 # From PriML's V.C and V.A. Against CraterLake, its 96% over BTS and BTS's 69% come to 98.8%.
 PRIML = {

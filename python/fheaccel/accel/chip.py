@@ -113,6 +113,15 @@ class Units:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Engines(Table):
+    """How the units are divided for networks that run a layer at a time."""
+
+    count: Annotated[int, Within(1, 1 << 16)]
+    lanes: Annotated[int, Within(1, 1 << 16)]
+    digits: Annotated[int, Within(1, 64)]  # Those that a lane transforms side by side.
+
+
+@dataclass(frozen=True, kw_only=True)
 class Parameters(Table):
     log_n: LogN
     level: Annotated[Bits, Within(20, 120)]
@@ -170,6 +179,7 @@ class Chip:
     memory: Memory
     network: Network | None = None
     units: Units
+    engines: Engines | None = None
     parameters: Parameters | None = None
     dataflow: Dataflow = Dataflow()
     parts: Mapping[str, Part] = field(default_factory=dict)

@@ -75,8 +75,8 @@ def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, An
 
 
 def nearest(name: str, valid: Iterable[str]) -> str:
-    by_lower = {each.lower(): each for each in reversed([*valid])}
-    return by_lower[difflib.get_close_matches(name.lower(), by_lower, 1, cutoff=0)[0]]
+    """The first of those that are equally near."""
+    return max(valid, key=lambda v: difflib.SequenceMatcher(None, v.lower(), name.lower()).ratio())
 
 
 class _Reader:

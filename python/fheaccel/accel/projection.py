@@ -114,7 +114,7 @@ def run(
     part = chip.count * seconds / _TIMELINE_PARTS or 1.0
     return Projection(
         workload=workload.name,
-        parameters=repr(workload.params),
+        parameters=workload.description or repr(workload.params),
         method=_method(workload, chip, priced),
         bound_seconds=bound / repeats,
         traffic_bytes=dict(traffic),

@@ -57,6 +57,7 @@ class Workload:
     bootstraps: int = 0
     # A single operation is repeated on operands that stay on the chip, for its throughput.
     repeats: int = 1
+    description: str = ""  # Of the parameters, where its calls have their own.
 
 
 def trace(params: Params, placement: Placement, policy: Policy) -> Profile:

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from fheaccel.cli import bert, info, lola, lookup, project, resnet, training
+from fheaccel.cli import bert, info, lenet, lola, lookup, project, resnet, training, tune
 from fheaccel.core.errors import FheError
 
 app = typer.Typer(
@@ -15,8 +15,11 @@ app = typer.Typer(
 )
 app.command()(info.info)
 app.command()(project.project)
+app.command()(tune.tune)
 run = typer.Typer(help="Run a model encrypted, beside PyTorch.", no_args_is_help=True)
 run.command()(resnet.resnet20)
+run.command("lenet-300-100")(lenet.run)
+run.command("lenet-5")(lenet.run)
 run.command()(bert.bert)
 run.command()(lookup.lookup)
 run.command()(training.helr)

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from fheaccel import Program, load
-from fheaccel.accel import chip_file, projection, workloads
+from fheaccel.accel import chip_file, lanes, layers, projection, workloads
 from fheaccel.accel import plot as plots
 from fheaccel.accel.chip import Chip
 from fheaccel.accel.dump import Dump
@@ -19,9 +19,10 @@ from fheaccel.cli import common
 from fheaccel.cli.common import messages, progress_bar, results
 from fheaccel.core.errors import FileError, InputError
 from fheaccel.core.paths import replacing
-from fheaccel.models import programs, published
+from fheaccel.models import layer_shapes, lenet, programs, published
 
 _NAMES = (*workloads.NAMES, *programs.NAMES)
+_NAMES += tuple(name for name in layer_shapes.NAMES if name not in _NAMES)
 
 
 def project(
@@ -70,6 +71,16 @@ def project(
     workloads.check_size(target, levels, log_n)
     if dump and not target.is_static:
         raise InputError(f"{target.name} runs kernels, and has no instruction streams to dump")
+    if _is_layerwise(workload, target):
+        if levels or log_n:
+            raise InputError(
+                f"the tuner sizes each layer of {workload}; leave out --levels and --log-n"
+            )
+        if target.engines or workload not in lenet.NAMES:
+            if dump:
+                raise InputError("lanes go in lockstep, and have no instruction streams to dump")
+            result = lanes.project(workload, layer_shapes.layers(workload), target)
+            return _show(result, published.figures(workload, chip, 0, 0, True), as_json, plot)
     work = _workload(workload, target, levels, log_n)
     with ExitStack() as stack:
         inspect = Dump(stack.enter_context(replacing(dump)), work, target).add if dump else None
@@ -78,6 +89,15 @@ def project(
 
     is_default = _is_default(work, target) or not (levels or log_n)
     paper = published.figures(workload, chip, work.params.depth + 1, work.params.log_n, is_default)
+    _show(result, paper, as_json, plot)
+
+
+def _is_layerwise(name: str, chip: Chip) -> bool:
+    """A network that also compiles to CKKS runs a layer at a time only on engines."""
+    return name in layer_shapes.NAMES and (chip.engines is not None or name not in programs.NAMES)
+
+
+def _show(result: Projection, paper: dict[str, float], as_json: bool, plot: Path | None) -> None:
     if as_json:
         print(json.dumps(result._as_dict() | {"paper": paper}, indent=2))
     else:
@@ -97,6 +117,9 @@ def _check_output(path: Path, inputs: list[str]) -> None:
 
 
 def _workload(name: str, chip: Chip, levels: int | None, log_n: int | None) -> workloads.Workload:
+    if name in lenet.NAMES:
+        stages = lenet.load(name).stages
+        return layers.workload(name, [(s.layer, s.weights, s.bias) for s in stages], chip)
     if name in workloads.NAMES:
         return workloads.named(name, chip, levels, log_n)
     if name in programs.NAMES:

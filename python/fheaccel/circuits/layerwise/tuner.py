@@ -73,6 +73,19 @@ def tune(
     return _best(layers, platform, alignment)
 
 
+def describe(network: Sequence[Tuned]) -> str:
+    def span(values: list[int], form: str = "{}") -> str:
+        return " to ".join(map(form.format, dict.fromkeys([min(values), max(values)])))
+
+    settings = [layer.setting for layer in network]
+    return (
+        f"BFV for each of {len(network)} layers: N = {span([s.log_n for s in settings], '2^{}')}, "
+        f"log t = {span([s.plain_modulus.bit_length() for s in settings])}, "
+        f"log q = {span([sum(s.limb_bits) for s in settings])}, "
+        f"{span([s.digits for s in settings])} digits, 128-bit security"
+    )
+
+
 def _best(layers: Sequence[Layer], platform: Platform, alignment: Alignment) -> list[Tuned]:
     def under(setting: Setting) -> Iterator[Tuned]:
         for layer in layers:
@@ -97,7 +110,7 @@ def _best(layers: Sequence[Layer], platform: Platform, alignment: Alignment) -> 
         )
     # The same work with a smaller modulus makes smaller ciphertexts.
     limbs, count = len(best.limb_bits), math.ceil(best.limb_bits[0] / best.base_bits)
-    sizes = range(limbs * SMALL_BITS, sum(best.limb_bits) + 1)
+    sizes = range(limbs * min(SMALL_BITS, platform.word_bits), sum(best.limb_bits) + 1)
     moduli = (_spread(bits, limbs) for bits in sizes)
     smaller = (replace(best, limb_bits=q, base_bits=math.ceil(q[0] / count)) for q in moduli)
     return list(under(next(filter(decrypts, smaller))))
