@@ -99,8 +99,8 @@ def test_a_random_circuit_at_128_bits(scheme, device):
 
 
 def circuits_on_ranks(group, device):
-    for scheme in SCHEMES:
-        secret = fa.SecretKey(getattr(fa.Params, scheme)(4, **SMALL)) if group.rank == 0 else None
+    for scheme, options in ("bgv", SMALL), ("bfv", SMALL), ("bfv", SMALL | {"base_bits": 15}):
+        secret = fa.SecretKey(getattr(fa.Params, scheme)(4, **options)) if group.rank == 0 else None
         keys = secret and secret.evaluation_keys(STEPS, ranks=group.size)
         for seed, keyswitch in enumerate(["auto", "ring", "input-broadcast", "output-aggregation"]):
             context = fa.Context(keys, device, group=group, keyswitch=keyswitch)
