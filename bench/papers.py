@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from bench import applications, studies
+from bench import applications, cheetah, studies
 from bench.studies import Study, Workbench
 from fheaccel import FheError
 from fheaccel.accel import plot
 
-STUDIES = studies.STUDIES | applications.STUDIES
+STUDIES = studies.STUDIES | applications.STUDIES | cheetah.STUDIES
 
 
 def markdown(study: Study) -> str:
