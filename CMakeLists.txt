@@ -46,6 +46,12 @@ target_link_libraries(fheaccel_core PUBLIC Threads::Threads)
 target_compile_options(fheaccel_core PRIVATE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-psabi -ffp-contract=off>)
 
+# These compile one source in several ways, so a unity build must keep them apart.
+set_source_files_properties(
+  csrc/kernels/cpu/avx2.cpp csrc/kernels/cpu/avx512.cpp
+  csrc/kernels/cpu/portable.cpp csrc/kernels/cpu/portable16.cpp
+  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(fheaccel_core PRIVATE csrc/kernels/cpu/avx2.cpp csrc/kernels/cpu/avx512.cpp)
   target_compile_definitions(fheaccel_core PRIVATE FHEACCEL_X86)
@@ -60,7 +66,8 @@ if(FHEACCEL_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)
   pybind11_add_module(_native NO_EXTRAS
-    csrc/bindings/accel.cpp csrc/bindings/devices.cpp csrc/bindings/module.cpp csrc/bindings/ranks.cpp)
+    csrc/bindings/accel.cpp csrc/bindings/devices.cpp csrc/bindings/module.cpp csrc/bindings/ranks.cpp
+    csrc/bindings/secrets.cpp)
   target_link_libraries(_native PRIVATE fheaccel_core)
 endif()
 

@@ -94,7 +94,7 @@ bool dropped_wait(Rank& self) {
   if (rank == 1) return self.send(7)(), true;
   self.receive(self.filled(0));
   const Limb reused = self.filled(8);
-  self.ring->kernels()->synchronize();
+  self.ring->synchronize();
   cudaDeviceSynchronize();
   return self.holds(reused, 8);
 }

@@ -2,6 +2,7 @@
 #include <sstream>
 
 #include "accel/scheduler.h"
+#include "runtime/interrupt.h"
 
 namespace fheaccel::accel {
 namespace {
@@ -57,10 +58,13 @@ std::string listing(const Schedule& schedule, int chip) {
   }
   std::stable_sort(own.begin(), own.end(), [](auto* a, auto* b) { return a->start < b->start; });
   std::ostringstream text;
+  text.exceptions(std::ios::badbit);  // Or without memory it would quietly stop short.
   text << "primes";
   for (Word prime : schedule.code.primes) text << ' ' << prime;
   text << '\n';
+  size_t lines = 0;
   for (const Instruction* each : own) {
+    check_interrupt(lines++);
     text << each->start << ' ' << each->cycles << ' ' << each->ready << ' '
          << kUnitNames[each->unit] << '.' << each->pipeline << ' ' << kOpcodeNames[each->opcode];
     switch (Opcode(each->opcode)) {

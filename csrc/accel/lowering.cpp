@@ -8,6 +8,8 @@
 #include <map>
 #include <optional>
 
+#include "runtime/interrupt.h"
+
 namespace fheaccel::accel {
 namespace {
 
@@ -244,6 +246,7 @@ class Lowering {
 
   LimbId emit(Opcode opcode, int prime, LimbId a, LimbId b = kNoLimb, Word constant = 0,
               LimbId c = kNoLimb) {
+    check_interrupt(lowered_.operations.size());
     const LimbId out = code_.add_limb(chip_, prime, machine_.log_n);
     lowered_.operations.push_back({opcode, chip_, prime, {a, b, c}, constant, out});
     return out;

@@ -9,6 +9,7 @@
 #include <unordered_map>
 
 #include "accel/lowering.h"
+#include "runtime/interrupt.h"
 
 namespace fheaccel::accel {
 namespace {
@@ -166,6 +167,7 @@ class Router {
   }
 
   void append(const Operation& operation) {
+    check_interrupt(code_.operations.size());
     code_.operations.push_back(operation);
     if (operation.out != kNoLimb) is_made_[operation.out] = true;
   }

@@ -9,6 +9,7 @@
 #include <tuple>
 
 #include "accel/timeline.h"
+#include "runtime/interrupt.h"
 
 namespace fheaccel::accel {
 namespace {
@@ -56,7 +57,10 @@ class Scheduler {
   void run() {
     find_uses();
     if (machine_.is_warm) preload();
-    for (now_ = 0; now_ < int(code_.operations.size()); ++now_) issue(code_.operations[now_]);
+    for (now_ = 0; now_ < int(code_.operations.size()); ++now_) {
+      check_interrupt(now_);
+      issue(code_.operations[now_]);
+    }
   }
 
  private:
@@ -87,6 +91,7 @@ class Scheduler {
   void find_uses() {
     uses_after_.resize(code_.operations.size());
     for (int index = code_.operations.size(); index-- > 0;) {
+      check_interrupt(index);
       const auto& in = code_.operations[index].in;
       for (int i = 0; i < 3; ++i) {
         if (in[i] != kNoLimb) uses_after_[index][i] = states_[in[i]].next_use;

@@ -37,7 +37,7 @@ void bind_records(py::module_& m) {
       .def("kernels", [](Record& record) {
         const std::vector<Kernel>* kernels;
         {
-          const py::gil_scoped_release release;
+          const GilReleased released;
           kernels = &record.kernels();
         }
         return py::array_t<Kernel>(kernels->size(), kernels->data());
@@ -58,7 +58,7 @@ void bind_schedules(py::module_& m) {
                        operation, out, in);
   py::class_<Schedule>(m, "Schedule")
       .def(py::init([](const std::vector<const Record*>& records, const Machine& machine) {
-        const py::gil_scoped_release release;
+        const GilReleased released;
         std::vector<const Tape*> tapes;
         for (const Record* record : records) tapes.push_back(&record->tape());
         return make_schedule(make_code(tapes, machine), machine);

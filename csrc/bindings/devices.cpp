@@ -39,14 +39,14 @@ void bind_devices(py::module_& m) {
       .def_readonly("built", &CudaStatus::built)
       .def_readonly("devices", &CudaStatus::devices)
       .def_readonly("problem", &CudaStatus::problem);
-  m.def("cuda_status", cuda_status);
+  m.def("cuda_status", cuda_status, WithoutGil());
   m.def("cuda_free_bytes", cuda_free_bytes, WithoutGil());
   m.def("cpu_instruction_sets", cpu_instruction_sets);
   m.def("time_ntt_and_butterflies", time_ntt_and_butterflies, WithoutGil());
   py::class_<Replay>(m, "Replay")
       .def(py::init([](RingPtr ring, const Replay::Polys& examples,
                        const Replay::Computation& computation, size_t budget) {
-        const py::gil_scoped_release release;
+        const GilReleased released;
         return std::make_unique<Replay>(std::move(ring), examples, computation, budget);
       }))
       .def("run", &Replay::run, WithoutGil())

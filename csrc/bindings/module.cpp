@@ -4,15 +4,13 @@
 #include "kernels/chips/chips.h"
 #include "runtime/arithmetic.h"
 #include "runtime/encoding.h"
+#include "runtime/interrupt.h"
 #include "runtime/sampling.h"
 
 using namespace py::literals;
 
 namespace fheaccel {
 namespace {
-
-template <class T>
-using Array = py::array_t<T, py::array::c_style | py::array::forcecast>;
 
 // The logarithm of the length of the array's rows.
 int log_length(const py::array& array, int dimensions, int least, int most) {
@@ -24,12 +22,14 @@ int log_length(const py::array& array, int dimensions, int least, int most) {
 
 RingPtr cpu_ring(int log_n, std::vector<Word> primes, int threads, const std::string& set,
                  const std::string& kernels) {
+  const GilReleased released;
   return std::make_shared<Ring>(RingShape{log_n, primes}, [&](auto& shape) {
     return chips::on_cpu(shape, threads, set, kernels);
   });
 }
 
 RingPtr cuda_ring(int log_n, std::vector<Word> primes, int device, const std::string& kernels) {
+  const GilReleased released;
   return std::make_shared<Ring>(RingShape{log_n, primes}, [&](auto& shape) {
     return chips::on_cuda(shape, device, kernels);
   });
@@ -37,6 +37,7 @@ RingPtr cuda_ring(int log_n, std::vector<Word> primes, int device, const std::st
 
 void bind_ring(py::module_& m) {
   m.def("kernel_sets", chips::kernel_sets);
+  m.def("shed_memory", Pool::shed_all, WithoutGil());
   py::class_<Ring, RingPtr>(m, "Ring")
       .def_static("cpu", cpu_ring, "log_n"_a, "primes"_a, "threads"_a, "instruction_set"_a,
                   "kernels"_a = chips::kDefaultKernels)
@@ -52,14 +53,15 @@ void bind_ring(py::module_& m) {
           "chip_launches",
           [](const Ring& ring) { return chips::launch_counts(*ring.kernels().backend); },
           WithoutGil())
-      .def("synchronize", [](const Ring& ring) { ring.kernels()->synchronize(); }, WithoutGil());
+      .def_property_readonly("vault", py::cpp_function(&Ring::vault, WithoutGil()))
+      .def("synchronize", &Ring::synchronize, WithoutGil());
 
   py::class_<Poly>(m, "Poly")
       .def(py::init([](RingPtr ring) { return Poly(ring, ring->log_n()); }))
       .def(py::init([](RingPtr ring, const Basis& basis, const Array<Word>& words) {
         const int log_size = log_length(words, 2, kMinLogSize, ring->log_n());
         if (size_t(words.shape(0)) != basis.size()) throw py::value_error("one row for each prime");
-        const py::gil_scoped_release release;
+        const GilReleased released;
         return Poly::upload(ring, log_size, basis, words.data());
       }))
       .def_property_readonly("ring", &Poly::ring)
@@ -71,7 +73,7 @@ void bind_ring(py::module_& m) {
         Array<Word> words({poly.basis().size(), poly.size()});
         Word* data = words.mutable_data();
         {
-          const py::gil_scoped_release release;
+          const GilReleased released;
           poly.download(data);
         }
         return words;
@@ -92,7 +94,6 @@ void bind_arithmetic(py::module_& m) {
   m.def("inverse_ntt", inverse_ntt, WithoutGil());
   m.def("sum_products", sum_products, "ring"_a, "basis"_a, "sums"_a, "factor"_a = 1, WithoutGil());
   m.def("sample_uniform", sample_uniform, WithoutGil());
-  m.def("sample_small", sample_small, WithoutGil());
   m.def("chacha20_block", [](const Seed& seed, Word counter, std::array<Word, 3> nonce) {
     Word block[16];
     chacha20_block(seed, counter, {{nonce[0], nonce[1], nonce[2]}}, block);
@@ -104,12 +105,12 @@ void bind_encoding(py::module_& m) {
   m.def("roots_of_unity", [] { return Array<Complex>(kRootOrder, roots_of_unity().data()); });
   m.def("from_coefficients", [](RingPtr ring, const Basis& basis, const Array<double>& rows) {
     const int log_degree = log_length(rows, 2, 0, ring->log_n());
-    const py::gil_scoped_release release;
+    const GilReleased released;
     return from_coefficients(ring, basis, rows.data(), rows.shape(0), log_degree);
   });
   m.def("encode", [](RingPtr ring, const Basis& basis, const Array<Complex>& rows, double scale) {
     const int log_slots = log_length(rows, 2, 0, ring->log_n() - 1);
-    const py::gil_scoped_release release;
+    const GilReleased released;
     return encode(ring, basis, rows.data(), rows.shape(0), log_slots, scale);
   });
   m.def("coefficients_to_slots", [](const Array<double>& coefficients) {
@@ -124,10 +125,15 @@ void bind_encoding(py::module_& m) {
 }  // namespace fheaccel
 
 PYBIND11_MODULE(_native, m) {
+  fheaccel::interrupt_handler = [] {
+    const py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+  };
   fheaccel::bind_ring(m);
   fheaccel::bind_ranks(m);
   fheaccel::bind_devices(m);
   fheaccel::bind_arithmetic(m);
   fheaccel::bind_encoding(m);
   fheaccel::bind_accel(m);
+  fheaccel::bind_secrets(m);
 }

@@ -143,7 +143,12 @@ class Backend {
   virtual void upload(Word* to, const Word* host, size_t words) = 0;
   // Returns once the words have arrived.
   virtual void download(Word* host, const Word* from, size_t words) = 0;
-  virtual void synchronize() = 0;
+  // Tells, without waiting and from outside any call, whether the calls so far have finished.
+  virtual std::function<bool()> fence() {
+    return [] { return true; };
+  }
+  // Whether the calls that follow must leave nothing of their operands in working memory.
+  virtual void keep_secrets(bool) {}
   virtual std::unique_ptr<Clock> clock() { return std::make_unique<HostClock>(); }
 
   // These three take any log_size from kMinLogSize to the ring's: a shorter limb is a polynomial

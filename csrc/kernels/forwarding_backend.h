@@ -24,7 +24,8 @@ class ForwardingBackend : public Backend {
   void download(Word* host, const Word* from, size_t words) override {
     inner_->download(host, from, words);
   }
-  void synchronize() override { inner_->synchronize(); }
+  std::function<bool()> fence() override { return inner_->fence(); }
+  void keep_secrets(bool must) override { inner_->keep_secrets(must); }
   std::unique_ptr<Clock> clock() override { return inner_->clock(); }
   void ntt(int log_size, const std::vector<Transform>& limbs) override {
     inner_->ntt(log_size, limbs);

@@ -1,5 +1,8 @@
 #include "runtime/embedding.h"
 
+#include "kernels/wipe.h"
+#include "runtime/fork.h"
+
 namespace fheaccel {
 namespace {
 
@@ -48,7 +51,9 @@ void butterflies(double* __restrict real, double* __restrict imaginary, size_t c
 }  // namespace
 
 const std::vector<Complex>& roots_of_unity() {
-  static const std::vector<Complex> table = [] {
+  const NoFork until_made;
+  // Never destroyed, nor the next: a daemon thread may still be encoding as the process ends.
+  static const auto& table = *new auto([] {
     constexpr size_t kQuarter = kRootOrder / 4;
     std::vector<Complex> roots(kRootOrder);
     for (size_t k = 0; k <= kQuarter / 2; ++k) {
@@ -59,12 +64,13 @@ const std::vector<Complex>& roots_of_unity() {
       roots[k] = {-roots[k - kQuarter].imag(), roots[k - kQuarter].real()};
     }
     return roots;
-  }();
+  }());
   return table;
 }
 
 const StageTwiddles& stage_twiddles() {
-  static const StageTwiddles table = [] {
+  const NoFork until_made;
+  static const auto& table = *new auto([] {
     StageTwiddles twiddles{std::vector<double>(kRootOrder / 4),
                            std::vector<double>(kRootOrder / 4)};
     for (size_t half = 1; half < kRootOrder / 4; half *= 2) {
@@ -75,7 +81,7 @@ const StageTwiddles& stage_twiddles() {
       }
     }
     return twiddles;
-  }();
+  }());
   return table;
 }
 
@@ -99,7 +105,7 @@ void slots_to_coefficients(const Complex* slots, int log_slots, double* coeffici
 
 void coefficients_to_slots(const double* coefficients, int log_slots, Complex* slots) {
   const size_t count = size_t{1} << log_slots;
-  std::vector<double> real(count), imaginary(count);
+  WipedVector<double> real(count), imaginary(count);  // They hold a decryption.
   for (size_t i = 0; i < count; ++i) {
     const size_t source = bit_reverse(i, log_slots);
     real[i] = coefficients[source], imaginary[i] = coefficients[count + source];

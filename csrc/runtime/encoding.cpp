@@ -4,6 +4,7 @@
 #include <cmath>
 #include <optional>
 
+#include "kernels/wipe.h"
 #include "runtime/basis_change.h"
 #include "runtime/replay.h"
 
@@ -96,7 +97,7 @@ std::vector<Poly> round_and_reduce(const RingPtr& ring, const Basis& basis, size
                                    int log_degree, Next next) {
   Plaintexts plaintexts(ring, basis, log_degree);
   const size_t degree = size_t{1} << log_degree, size = size_t{1} << plaintexts.log_size;
-  std::vector<Word> words;
+  WipedVector<Word> words;
   for (size_t p = 0; p < count; ++p) {
     int digits = 1;
     if (ring->computes()) {

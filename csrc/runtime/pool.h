@@ -1,11 +1,12 @@
 #pragma once
 
+#include <list>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "kernels/backend.h"
+#include "runtime/fork.h"
 
 namespace fheaccel {
 
@@ -14,11 +15,22 @@ namespace fheaccel {
 // limb may be reused as soon as the last call that reads it has been made.
 class Pool : public std::enable_shared_from_this<Pool> {
  public:
-  explicit Pool(std::shared_ptr<Backend> backend) : backend_(std::move(backend)) {}
+  // What becomes of a limb that has been given up.
+  enum class Freed {
+    kIdle,
+    kWiped,    // For secrets, in the host's memory.
+    kReplayed  // Kept calls still use it.
+  };
+
+  explicit Pool(std::shared_ptr<Backend> backend, Freed freed = Freed::kIdle);
   ~Pool();
 
   // Words from the start of one limb to the start of the next.
   static size_t stride(int log_size);
+
+  // For when memory has run out. Each pool gives back its idle slabs, and until it next grows,
+  // those that become idle.
+  static void shed_all();
 
   // Adjacent limbs, which keep the pool alive.
   std::shared_ptr<Word> take(int log_size, size_t limbs = 1);
@@ -26,21 +38,35 @@ class Pool : public std::enable_shared_from_this<Pool> {
   bool owns(const Word* limb) const;
 
  private:
+  struct SizeClass;
   struct Slab {
-    void* memory;
-    size_t bytes;
+    SizeClass* size_class;
+    Word* memory;
+    size_t blocks, taken;
+    size_t bytes() const { return blocks * size_class->words * sizeof(Word); }
+  };
+  struct Block {
+    Word* words;
+    std::list<Slab>::iterator slab;
   };
   struct SizeClass {
-    std::vector<Word*> free;
-    size_t blocks = 0;
+    size_t words, blocks;
+    std::vector<Block> free;
   };
 
-  void grow(SizeClass& size_class, size_t block_words, size_t least_blocks);
+  Block take_block(size_t words, size_t least_growth, size_t most_growth);
+  void give_back(const Block& block) noexcept;
+  void grow(SizeClass& size_class, size_t blocks);
+  void release(std::list<Slab>::iterator slab) noexcept;
+  void shed();
+  void mark(const Word* words, size_t count, bool is_usable) const;
 
-  std::shared_ptr<Backend> backend_;
-  mutable std::mutex mutex_;
-  std::vector<Slab> slabs_;
+  const std::shared_ptr<Backend> backend_;
+  const Freed freed_;
+  mutable ForkSafeMutex mutex_;
+  std::list<Slab> slabs_;
   std::map<size_t, SizeClass> classes_;  // By the words in a block.
+  bool is_shedding_ = false;
 };
 
 }  // namespace fheaccel

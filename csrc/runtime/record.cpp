@@ -5,7 +5,7 @@
 namespace fheaccel {
 namespace {
 
-thread_local Record* current = nullptr;
+thread_local Record* recording = nullptr;
 
 }  // namespace
 
@@ -20,13 +20,13 @@ Record::Record(RingPtr ring, bool with_tape)
 Record::~Record() { pause(); }
 
 Record* Record::of(const Ring& ring) {
-  return current && current->ring_.get() == &ring ? current : nullptr;
+  return recording && recording->ring_.get() == &ring ? recording : nullptr;
 }
 
-void Record::resume() { current = this; }
+void Record::resume() { recording = this; }
 
 void Record::pause() {
-  if (current == this) current = nullptr;
+  if (recording == this) recording = nullptr;
 }
 
 Kernel& Record::open(KernelKind kind, int log_size) {

@@ -8,7 +8,7 @@ namespace {
 // Counting the extra bytes visits every constant, so a capture does it only this often.
 constexpr size_t kBytesBetweenChecks = size_t{64} << 20;
 
-thread_local Replay* current = nullptr;
+thread_local Replay* under_capture = nullptr;
 
 void add_copy(Products& copies, Word* to, const Word* from, int prime) {
   copies.sums.push_back({to, prime, 1, static_cast<int>(copies.terms.size()), from != nullptr});
@@ -21,9 +21,9 @@ Word* limb_or_null(const Poly& poly, int prime) {
 
 }  // namespace
 
-Replay::Constants::Constants() : interrupted_(std::exchange(current, nullptr)) {}
+Replay::Constants::Constants() : interrupted_(std::exchange(under_capture, nullptr)) {}
 
-Replay::Constants::~Constants() { current = interrupted_; }
+Replay::Constants::~Constants() { under_capture = interrupted_; }
 
 Replay::Port::Port(const Poly& poly) : basis(poly.basis()) {
   for (int prime : basis) limbs.push_back(limb_or_null(poly, prime));
@@ -36,7 +36,7 @@ Replay::Replay(RingPtr ring, const Polys& examples, const Computation& computati
       budget_(budget) {
   {
     const Constants restore_on_exit;
-    current = this;
+    under_capture = this;
     Polys inputs;
     for (const Poly& example : examples) {
       inputs_.emplace_back(inputs.emplace_back(ring_, ring_->log_n(), example.basis()));
@@ -85,7 +85,7 @@ size_t Replay::extra_bytes() const {
 }
 
 Replay* Replay::capturing(const Ring& ring) {
-  return current && current->ring_.get() == &ring ? current : nullptr;
+  return under_capture && under_capture->ring_.get() == &ring ? under_capture : nullptr;
 }
 
 void Replay::note_use(const std::shared_ptr<Word>& limb, int log_size) {

@@ -2,11 +2,14 @@
 
 #include <algorithm>
 
+#include "runtime/interrupt.h"
 #include "runtime/record.h"
 #include "runtime/replay.h"
 
 namespace fheaccel {
 namespace {
+
+constexpr int kEagerPolls = 1000;
 
 bool is_prime(Word q) {
   for (Word divisor = 2; divisor * divisor <= q; ++divisor) {
@@ -62,16 +65,30 @@ Ring::Ring(RingShape shape)
   }
 }
 
+Ring::Ring(const Ring& outer, Vault)
+    : shape_(outer.shape_),
+      backend_(outer.backend_),
+      pool_(std::make_shared<Pool>(backend_, Pool::Freed::kWiped)),
+      is_vault_(true),
+      mutex_(outer.mutex_) {}
+
 Pool& Ring::pool() const {
   const Replay* replay = Replay::capturing(*this);
   return replay ? replay->scratch() : *pool_;
 }
 
 std::shared_ptr<Pool> Ring::scratch() const {
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard lock(*mutex_);
   std::shared_ptr<Pool> pool = scratch_.lock();
-  if (!pool) scratch_ = pool = std::make_shared<Pool>(backend_);
+  if (!pool) scratch_ = pool = std::make_shared<Pool>(backend_, Pool::Freed::kReplayed);
   return pool;
+}
+
+RingPtr Ring::vault() {
+  if (is_vault_ || device() != "cpu") return shared_from_this();
+  const std::lock_guard lock(*mutex_);
+  if (!vault_) vault_.reset(new Ring(*this, Vault{}));
+  return vault_;
 }
 
 size_t Ring::reserved_bytes() const {
@@ -79,9 +96,21 @@ size_t Ring::reserved_bytes() const {
 }
 
 Ring::Kernels Ring::kernels() const {
+  check_interrupt();
   if (Replay* replay = Replay::capturing(*this)) return {{}, &replay->calls()};
   Record* record = Record::of(*this);
-  return {std::unique_lock(mutex_), record ? record : backend_.get()};
+  std::unique_lock lock(*mutex_);
+  backend_->keep_secrets(is_vault_);
+  return {std::move(lock), record ? record : backend_.get()};
+}
+
+void Ring::synchronize() const {
+  const std::function<bool()> has_finished = kernels()->fence();
+  // A short wait spins. In a longer one, a nap's delay hardly counts.
+  for (int polls = 0; !has_finished(); polls += polls < kEagerPolls) {
+    check_interrupt();
+    if (polls == kEagerPolls) std::this_thread::sleep_for(std::chrono::microseconds(100));
+  }
 }
 
 Poly::Poly(RingPtr ring, int log_size, const Basis& basis)
@@ -119,6 +148,7 @@ Poly Poly::as(Role role) const {
 }
 
 void Poly::download(Word* words) const {
+  ring_->synchronize();
   for (int prime : basis_) {
     ring_->kernels()->download(words, limb(prime), size());
     words += size();

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "kernels/backend.h"
@@ -25,7 +24,7 @@ struct Integer {
   Word modulo(Word q) const;
 };
 
-class Ring {
+class Ring : public std::enable_shared_from_this<Ring> {
  public:
   template <class MakeBackend>
   Ring(RingShape shape, MakeBackend make_backend)
@@ -43,6 +42,9 @@ class Ring {
   Pool& pool() const;
   // The pool that replays share, which goes with the last of them.
   std::shared_ptr<Pool> scratch() const;
+  // The same ring with memory of its own, in which a limb is wiped as soon as it is freed. A GPU's
+  // ring is its own vault, since all its memory is wiped when it ends.
+  std::shared_ptr<Ring> vault();
   size_t reserved_bytes() const;
   std::string device() const { return backend_->device(); }
   std::string description() const { return backend_->description(); }
@@ -50,22 +52,27 @@ class Ring {
   // The back end, or this thread's record or replay, for one call: `ring.kernels()->ntt(...)`.
   // Other threads wait meanwhile.
   struct Kernels {
-    std::unique_lock<std::mutex> lock;
+    std::unique_lock<ForkSafeMutex> lock;
     Backend* backend;
     Backend* operator->() const { return backend; }
   };
   Kernels kernels() const;
+  // Waits for the calls so far, without holding up other threads or Ctrl-C.
+  void synchronize() const;
   const std::shared_ptr<Backend>& backend() const { return backend_; }
 
  private:
+  struct Vault {};
+  Ring(const Ring& outer, Vault);
   static RingShape validated(RingShape shape);
 
   RingShape shape_;
   std::shared_ptr<Backend> backend_;
   std::shared_ptr<Pool> pool_;
   mutable std::weak_ptr<Pool> scratch_;
-  bool computes_ = true;
-  mutable std::mutex mutex_;
+  std::shared_ptr<Ring> vault_;
+  bool computes_ = true, is_vault_ = false;
+  std::shared_ptr<ForkSafeMutex> mutex_ = std::make_shared<ForkSafeMutex>();  // The back end's.
 };
 using RingPtr = std::shared_ptr<Ring>;
 

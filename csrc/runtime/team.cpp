@@ -82,7 +82,9 @@ std::shared_ptr<Word> Parcel::limb(size_t index) const {
   return {words_, words_.get() + index * Pool::stride(log_n_)};
 }
 
-Message Parcel::message(int peer) const { return {peer, words_, limbs_ * Pool::stride(log_n_)}; }
+Message Parcel::message(int peer) const {
+  return {peer, words_, (limbs_ - 1) * Pool::stride(log_n_) + (size_t{1} << log_n_)};
+}
 
 Team::Team(std::shared_ptr<Communicator> link, std::vector<int> ranks)
     : link_(std::move(link)),

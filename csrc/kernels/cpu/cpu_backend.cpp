@@ -107,7 +107,8 @@ class CpuBackend final : public Backend {
 
   void* allocate(size_t bytes) override {
     void* slab = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (slab == MAP_FAILED) throw DeviceFailure("out of memory; free some, or use fewer keys");
+    if (slab == MAP_FAILED)
+      throw DeviceFailure("this process is out of memory; free some, or use fewer keys");
 #ifdef MADV_HUGEPAGE
     madvise(slab, bytes, MADV_HUGEPAGE);
 #endif
@@ -122,7 +123,7 @@ class CpuBackend final : public Backend {
     std::copy_n(from, words, host);
   }
 
-  void synchronize() override {}
+  void keep_secrets(bool must) override { threads_.wipe_stacks(must); }
 
   void ntt(int log_size, const std::vector<Transform>& limbs) override {
     for (const Transform& limb : limbs) prepare_twiddles(limb.prime);
@@ -204,7 +205,9 @@ class CpuBackend final : public Backend {
   }
 
   void sample_small(const Seed& seed, const std::vector<uint64_t>& thresholds, Word* out) override {
-    kernels_.sample_small(seed, {{0, 0, 1}}, thresholds.data(), thresholds.size(), out, n_);
+    threads_.for_each(1, [&](size_t) {
+      kernels_.sample_small(seed, {{0, 0, 1}}, thresholds.data(), thresholds.size(), out, n_);
+    });
   }
 
   std::pair<double, double> time_ntt_and_butterflies(int turns) {

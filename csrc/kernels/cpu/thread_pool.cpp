@@ -4,6 +4,8 @@
 
 #include <chrono>
 
+#include "kernels/wipe.h"
+
 namespace fheaccel::cpu {
 
 // The next kernel usually comes sooner than a sleeping worker would wake.
@@ -12,19 +14,25 @@ constexpr std::chrono::microseconds kSpinTime{300};
 struct ThreadPool::Loop {
   const std::function<void(size_t)>& task;
   const size_t count;
+  const bool wipes_stacks;
   std::atomic<size_t> next{0}, finished{0};
 
-  Loop(const std::function<void(size_t)>& task, size_t count) : task(task), count(count) {}
+  Loop(const std::function<void(size_t)>& task, size_t count, bool wipes_stacks)
+      : task(task), count(count), wipes_stacks(wipes_stacks) {}
 
   void drain() {
-    for (size_t i; (i = next++) < count; ++finished) task(i);
+    for (size_t i; (i = next++) < count; ++finished) {
+      task(i);
+      if (wipes_stacks) wipe_stack();
+    }
   }
 };
 
 ThreadPool::ThreadPool(int threads) : shared_(std::make_unique<Shared>()), owner_(getpid()) {
+  shared_->workers.reserve(threads);
   try {
     for (int i = 1; i < threads; ++i) shared_->workers.emplace_back([this] { work(); });
-  } catch (const std::system_error&) {
+  } catch (const std::exception&) {
     // The system allows no more threads; those that started share the work.
   }
 }
@@ -40,7 +48,7 @@ ThreadPool::~ThreadPool() {
 }
 
 void ThreadPool::for_each(size_t count, const std::function<void(size_t)>& task) {
-  const auto loop = std::make_shared<Loop>(task, count);
+  const auto loop = std::make_shared<Loop>(task, count, wipes_stacks_);
   if (count > 1 && size() > 1 && getpid() == owner_) publish(loop);
   loop->drain();
   while (loop->finished < count) std::this_thread::yield();

@@ -25,6 +25,8 @@ class ThreadPool {
 
   // Calls task(0) to task(count - 1), which must not throw. One caller at a time.
   void for_each(size_t count, const std::function<void(size_t)>& task);
+  // From now on, after each task.
+  void wipe_stacks(bool must) { wipes_stacks_ = must; }
 
  private:
   struct Loop;
@@ -41,6 +43,7 @@ class ThreadPool {
 
   std::unique_ptr<Shared> shared_;
   pid_t owner_;
+  bool wipes_stacks_ = false;
 };
 
 // Those of a back end from make_cpu_backend, for work between its calls.

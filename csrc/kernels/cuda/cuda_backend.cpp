@@ -66,9 +66,16 @@ class CudaBackend final : public Backend {
     stream_.synchronize();
   }
 
-  void synchronize() override {
+  std::function<bool()> fence() override {
     const DeviceScope scope(device_);
-    stream_.synchronize();
+    const auto event = std::make_shared<Event>(make_event());
+    check(cudaEventRecord(event->get(), stream_));
+    return [event, device = device_] {
+      const DeviceScope scope(device);
+      const cudaError_t status = cudaEventQuery(event->get());
+      if (status != cudaErrorNotReady) check(status);
+      return status == cudaSuccess;
+    };
   }
 
   std::unique_ptr<Clock> clock() override { return make_event_clock(queue()); }

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <string>
 
+#include "kernels/wipe.h"
+
 namespace fheaccel::cuda {
 namespace {
 
@@ -76,7 +78,7 @@ Stream::Stream() {
 Stream::~Stream() {
   // A secret may have passed through. If the call fails, the memory may be gone with the context.
   if (cudaStreamSynchronize(*this) != cudaSuccess) return;
-  for (Segment& segment : segments_) std::memset(segment.memory.get(), 0, kSegmentBytes);
+  for (Segment& segment : segments_) wipe(segment.memory.get(), kSegmentBytes);
 }
 
 void Stream::upload(void* to, const void* host, size_t bytes) {

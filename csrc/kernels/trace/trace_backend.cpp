@@ -21,7 +21,6 @@ class TraceBackend final : public Backend {
   void download(Word*, const Word*, size_t) override {
     throw std::invalid_argument("a traced polynomial has no words");
   }
-  void synchronize() override {}
 
   void ntt(int, const std::vector<Transform>&) override {}
   void inverse_ntt(int, const std::vector<Transform>&) override {}
