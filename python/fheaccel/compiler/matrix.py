@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, reduce
 
@@ -10,6 +12,9 @@ from scipy import sparse
 
 from fheaccel.circuits.correlation import Skew
 from fheaccel.core.arrays import Array
+
+# A convolution between two ciphertexts can have 10^8 entries. About this many exist at a time.
+_BAND_ENTRIES = 1 << 22
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +53,20 @@ class Factor:
         """A mask of the rows that may read one of the columns in a mask."""
         reading = np.append(columns, False)[self.source].any(axis=1)
         return np.repeat(reading, self.weight.shape[1], axis=0).ravel()
+
+    def distances(self, rows: Array) -> Iterator[Array]:
+        """Every entry's column less its row, without listing the entries. `rows` is by (group,
+        output, position), and an output's distance from the first is the same at all positions."""
+        read = self.source >= 0
+        taps = np.repeat(np.arange(read[..., 0].size), read.sum(axis=2).ravel())
+        shifts = (self.source - rows[:, :1])[read]
+        # In a good layout a tap is one rotation at all positions.
+        is_new = (np.diff(taps, prepend=-1) != 0) | (np.diff(shifts, prepend=0) != 0)
+        (g, k), shifts = np.divmod(taps[is_new], read.shape[1]), shifts[is_new]
+        outputs, count = rows[:, :, 0] - rows[:, :1, 0], max(_BAND_ENTRIES // rows.shape[1], 1)
+        for first in range(0, len(shifts), count):
+            at = slice(first, first + count)
+            yield (shifts[at, None] - outputs[g[at]])[self.weight[g[at], :, k[at]] != 0]
 
     def to_sparse(self, rows: Array, columns: Array) -> sparse.csr_array:
         """At least the entries in both masks. Between two of a wide layer's many ciphertexts, those
@@ -93,16 +112,22 @@ class FactoredMatrix:
     @cached_property
     def offsets(self) -> tuple[int, ...]:
         """The diagonals that are not zero; the cost of the map grows with their number."""
-        present = np.flatnonzero(np.bincount(self._entries()[0] + self._cycle // 2))
-        return tuple((present - self._cycle // 2).tolist())
+        present, half = np.zeros(self._cycle, bool), self._cycle // 2
+        rows = self._mixer_rows()
+        listed = (offsets for offsets, _, _ in self._entries())
+        for offsets in listed if rows is None else self.factors[0].distances(rows):
+            present[(offsets + half) & (self._cycle - 1)] = True
+            if present.all():
+                break
+        return tuple((np.flatnonzero(present) - half).tolist())
 
     def diagonals(self) -> Array:
         """One row for each offset. They take far more room than the factors, so none is kept."""
-        offsets, positions, values = self._entries()
         row_of_offset = np.zeros(self._cycle, np.int32)
         row_of_offset[list(self.offsets)] = np.arange(len(self.offsets))
         diagonals = np.zeros((len(self.offsets), self.period))
-        diagonals[row_of_offset[offsets], positions] = values
+        for offsets, positions, values in self._entries():
+            diagonals[row_of_offset[offsets], positions] = values
         return diagonals
 
     @property
@@ -110,26 +135,48 @@ class FactoredMatrix:
         """Offsets count modulo this."""
         return min(self.rows, self.columns)
 
-    def _product(self) -> sparse.csr_array:
+    def _mixer_rows(self) -> Array | None:
+        """The row for each (group, output, position) of the first factor, if the rest only places
+        those, and each output keeps one distance from the first, as an image's channels do."""
+        mixer, *rest = self.factors
+        rows = np.arange(mixer.rows)
+        if rest:
+            if rest[1:] or rest[0].weight.size > 1:
+                return None
+            source = rest[0].source.ravel()
+            placed = np.flatnonzero(source >= 0)
+            rows = placed[np.argsort(source[placed])]
+            if not np.array_equal(source[rows], np.arange(mixer.rows)):
+                return None
+        rows = rows.reshape(*mixer.weight.shape[:2], -1)
+        return None if np.ptp(rows - rows[:, :1], axis=2).any() else rows
+
+    def _bands(self) -> Iterator[sparse.csr_array]:
+        """The product of the factors, as a sum of matrices that each have some of its rows."""
         live = [np.ones(self.columns, bool)]
         for factor in self.factors[:-1]:
             live.append(factor.reached(live[-1]))
-        product = sparse.csr_array(sparse.identity(self.rows))
-        for factor, columns in zip(self.factors[::-1], live[::-1], strict=True):
-            rows = np.zeros(factor.rows, bool)
-            rows[product.indices] = True
-            product = product @ factor.to_sparse(rows, columns)
-        return product
+        widest = min(math.prod(factor.weight.shape[2] for factor in self.factors), self.columns)
+        height = max(_BAND_ENTRIES // widest, 1)
+        for first in range(0, self.rows, height):
+            band = np.arange(first, min(first + height, self.rows), dtype=np.int32)
+            product = sparse.csr_array((np.ones(len(band)), (band, band)), (self.rows, self.rows))
+            for factor, columns in zip(self.factors[::-1], live[::-1], strict=True):
+                rows = np.zeros(factor.rows, bool)
+                rows[product.indices] = True
+                product = product @ factor.to_sparse(rows, columns)
+            yield product
 
-    def _entries(self) -> tuple[Array, Array, Array]:
-        """Each entry's offset, its position along that diagonal, and its value."""
-        entries = self._product().tocoo()  # A sparse product leaves no duplicates.
+    def _entries(self) -> Iterator[tuple[Array, Array, Array]]:
+        """By bands: each entry's offset, its position along that diagonal, and its value."""
         half = self._cycle // 2
-        offsets = ((entries.col - entries.row + half) & (self._cycle - 1)) - half
-        if self.rows >= self.columns:
-            return offsets, entries.row, entries.data
-        # A wide matrix leaves partial sums in the slots congruent to their row.
-        return offsets, (entries.col - offsets) & (self.columns - 1), entries.data
+        for band in self._bands():
+            entries = band.tocoo()  # A sparse product leaves no duplicates.
+            offsets = ((entries.col - entries.row + half) & (self._cycle - 1)) - half
+            if self.rows >= self.columns:
+                yield offsets, entries.row, entries.data
+            else:  # A wide matrix leaves partial sums in the slots congruent to their row.
+                yield offsets, (entries.col - offsets) & (self.columns - 1), entries.data
 
 
 @dataclass(frozen=True, eq=False)

@@ -82,8 +82,10 @@ class Recorder(Evaluator):
             self.ledger.cost += encoded / self._limb_bytes
             largest = max(len(giant.terms) for giant in schedule.giants)
             batch = plaintexts.BATCH_BYTES + largest * plaintexts.diagonal_bytes(schedule, extended)
-            # Until they are encoded, the diagonals are also there as numbers and sparse entries.
-            held = min(encoded, batch) + 40 * len(schedule.matrix.offsets) * schedule.matrix.period
+            # Until they are encoded, the diagonals are also there as numbers, and a band of them
+            # as sparse entries.
+            numbers = len(schedule.matrix.offsets) * schedule.matrix.period
+            held = min(encoded, batch) + 8 * numbers + 32 * min(numbers, 1 << 23)
         self._hold(flow, 2 * (len(schedule.babies) + len(schedule.giants)), held)
 
     def _raise_modulus(
