@@ -53,6 +53,12 @@ MODELS = {
         small(4),
         1e-5,
     ),
+    "max pooling": (
+        lambda: nn.Sequential(nn.Conv2d(1, 2, 3), nn.ReLU(), nn.MaxPool2d((2, 3), 2, (0, 1))),
+        (1, 20, 20),
+        small(14, bootstrap=True),
+        2e-3,
+    ),
     "residual": (residual_network, (3, 8, 8), small(14, bootstrap=True), 1e-3),
 }
 

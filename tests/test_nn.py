@@ -146,6 +146,54 @@ def test_pooling(max_slots):
     assert depth(check(layers, IMAGE, max_slots=max_slots)) == 1
 
 
+def test_max_pooling(max_slots):
+    layers = side_by_side(
+        nn.MaxPool2d(2),
+        nn.MaxPool2d(3, 2, 1),
+        nn.MaxPool2d((4, 5), (3, 2), (1, 2), ceil_mode=True),
+        nn.MaxPool2d(2, 1, 1, dilation=(2, 3)),
+        nn.MaxPool2d(1, 2),
+        nn.AdaptiveMaxPool2d((3, 1)),
+        Apply(lambda x: F.max_pool2d(-10 - x, 2, padding=1)),  # Padding is not zero.
+        Apply(lambda x: F.max_pool2d(x[:, 0], [3], ceil_mode=True, return_indices=True)[0]),
+        Apply(lambda x: F.max_pool1d(x.flatten(2), 3, 2, 1)),
+        Apply(lambda x: F.adaptive_max_pool1d(x[:, 0, 0], 2)),
+    )
+    check(layers, (2, 7, 9), tolerance=APPROXIMATE, max_slots=max_slots)
+
+
+@pytest.mark.parametrize(("kernel", "rounds"), [((1, 2), 1), (2, 2), (3, 4), (4, 4)])
+def test_max_pooling_goes_before_its_relu_and_takes_a_relu_a_round(kernel, rounds):
+    model = nn.Sequential(nn.ReLU(), nn.MaxPool2d(kernel, 4))
+    graph = check(model, (16, 8, 8), tolerance=APPROXIMATE)
+    assert depth(graph) == 18 * rounds + 14
+    assert isinstance(graph.nodes[-1].operation, Polynomial) and graph.nodes[-1].name == "0"
+    assert graph.nodes[-1].slots == 64
+
+
+def test_max_pooling_tells_close_values_apart_unless_max_error_lets_it_save_levels():
+    x = torch.linspace(-1, 1, 2048, dtype=torch.float64).pow(3).reshape(1, 1, 1, -1)
+    x = torch.cat([x, 0 * x], dim=2)  # Differences from 1e-10 to 1.
+    expected = F.max_pool2d(x, (2, 1)).numpy()
+    for allowed, error, levels in (None, 3e-5, 18), (2e-4, 2e-4, 14):
+        graph = lower(nn.MaxPool2d((2, 1)), x, max_error=allowed)
+        assert np.abs(interpret(graph, x)[0] - expected).max() < error
+        assert depth(graph) == levels
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: F.max_pool2d(x, 2, return_indices=True)[1] + x[:, :1, :1], "such as indices"),
+        (lambda x: F.max_pool2d(x, 2, 1, 1, dilation=3), "only padding"),
+        (lambda x: F.max_pool3d(x[:, None], 1), "use MaxPool1d, MaxPool2d"),
+    ],
+)
+def test_max_pooling_that_is_refused(function, message):
+    with pytest.raises(CompileError, match=message):
+        lower(Apply(function), torch.randn(3, 2, 2, 2))
+
+
 def test_products_with_constant_matrices(max_slots):
     wide, tall, vector = constant(9, 3), constant(11, 7), constant(9)
 
@@ -283,6 +331,20 @@ def test_residual_network_in_several_ciphertexts():
     assert depth(check(model, IMAGE, tolerance=APPROXIMATE, max_slots=128)) == 4 * 14 + 1
 
 
+def test_an_image_larger_than_a_ciphertext_is_whole_channels_after_a_stride():
+    model = nn.Sequential(nn.Conv2d(1, 4, 3, 2, 1), Apply(torch.square), nn.Conv2d(4, 4, 3, 1, 1))
+    graph = check(model, (1, 16, 16), max_slots=128)
+    assert [len(port.nodes) for port in (*graph.inputs, *graph.outputs)] == [2, 2]
+    # Two channels side by side in each: three rows of seven shifts between any two ciphertexts.
+    assert [len(matrix.offsets) for matrix in matrices(graph)[-4:]] == [3 * 7] * 4
+
+
+def test_a_matrix_is_the_same_in_bands(monkeypatch):
+    monkeypatch.setattr("fheaccel.compiler.matrix._BAND_ENTRIES", 500)
+    dense = nn.Sequential(nn.AvgPool2d(2), nn.Flatten(), nn.Linear(48, 20))
+    check(side_by_side(nn.Conv2d(4, 5, 3, padding=1, padding_mode="reflect"), dense), IMAGE)
+
+
 def test_empty_blocks_are_skipped():
     graph = check(nn.Conv2d(4, 4, 3, padding=1, groups=4), (4, 8, 8), max_slots=64)
     assert [len(matrix.offsets) for matrix in matrices(graph)] == [9] * 4
@@ -352,7 +414,9 @@ def test_all_unsupported_layers_are_listed_at_once():
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
-            self.features = nn.Sequential(nn.MaxPool2d(2), nn.Conv2d(4, 4, 1), nn.LeakyReLU())
+            self.features = nn.Sequential(
+                nn.Upsample((3, 4), mode="bilinear"), nn.Conv2d(4, 4, 1), nn.LeakyReLU()
+            )
             self.norm = nn.BatchNorm2d(4, track_running_stats=False)
             self.head = nn.Sequential(nn.Flatten(), nn.LayerNorm(48), nn.Softmax(1))
 
@@ -363,7 +427,7 @@ def test_all_unsupported_layers_are_listed_at_once():
     with pytest.raises(CompileError) as caught:
         lower(Model(), torch.randn(3, *IMAGE))
     expected = [
-        "features.0 (MaxPool2d): use average pooling",
+        "features.0 (Upsample): use nearest-neighbour",
         "features.2 (LeakyReLU): use ReLU",
         "norm (BatchNorm2d): it mixes the samples",
         "head.1 (LayerNorm): use BatchNorm",
@@ -427,6 +491,7 @@ def test_models_that_cannot_be_compiled(model, message):
         (np.ones((2, 3), complex), "real numbers"),
         ([[1, 2], [3]], "real numbers"),
         (None, "real numbers"),
+        ({"pixel_values": torch.ones(2, 3)}, 'give its "pixel_values"'),
     ],
 )
 def test_unusable_calibration_data(calibration, message):

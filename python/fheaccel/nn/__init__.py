@@ -7,10 +7,12 @@ Transformers, whose tensors are rows of tokens, take the same steps in `tokens`.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import torch
 
 from fheaccel.compiler.graph import Graph
-from fheaccel.core.errors import CompileError, ParameterError
+from fheaccel.core.errors import CompileError, InputError, ParameterError
 from fheaccel.nn import export, tokens
 from fheaccel.nn.calibration import calibrate, read_batches
 from fheaccel.nn.fusion import fuse
@@ -39,6 +41,8 @@ def lower(
         raise ParameterError(f"max_slots must be a power of two, not {max_slots!r}")
     if not isinstance(model, torch.nn.Module):
         raise CompileError(f"the model is a {type(model).__name__}; pass a torch.nn.Module")
+    if isinstance(calibration, Mapping) and "pixel_values" in calibration:
+        raise InputError('the calibration data is a mapping; give its "pixel_values"')
     if tokens.is_hugging_face(model, calibration):
         return tokens.lower_encoder(model, calibration, max_slots)
     batches = read_batches(calibration)

@@ -13,7 +13,7 @@ import torch
 from scipy import special
 
 from fheaccel.core.arrays import Reals
-from fheaccel.nn import linear_ops
+from fheaccel.nn import linear_ops, max_pooling
 from fheaccel.nn.builder import Builder, MixesSamples, Operand, Unsupported, reals
 from fheaccel.nn.network import Value, relu
 
@@ -120,6 +120,9 @@ CONVERTERS: dict[str, Callable[..., Any]] = {
     "avg_pool1d": partial(linear_ops.average_pool, 1),
     "avg_pool2d": partial(linear_ops.average_pool, 2),
     **_all("adaptive_avg_pool1d adaptive_avg_pool2d", linear_ops.adaptive_average_pool),
+    **_all("max_pool1d max_pool1d_with_indices", partial(max_pooling.max_pool, 1)),
+    **_all("max_pool2d max_pool2d_with_indices", partial(max_pooling.max_pool, 2)),
+    **_all("adaptive_max_pool1d adaptive_max_pool2d", max_pooling.adaptive_max_pool),
     "mean": partial(linear_ops.reduction, True),
     "sum": partial(linear_ops.reduction, False),
     "add": _add,
@@ -153,11 +156,12 @@ FACTORIES = ("full_like", "ones_like", "zeros_like", "new_full", "new_ones", "ne
 
 RANDOM = "it is random even in evaluation mode; remove it, or pass training=self.training"
 NOT_REAL = "its result is not a real number; keep to floating-point arithmetic"
+ONLY_VALUES = "only its first result can be computed; do without the others, such as indices"
 _DIVISION = "only true division by a constant is supported; multiply, or divide after decryption"
 
 # The first fragment found in an operation's name picks its cure.
 _CURES = {
-    "max_pool": "use average pooling or a strided convolution, and retrain",
+    "max_pool": "use MaxPool1d, MaxPool2d or their adaptive forms",
     "softmax argmax": "return the logits, and apply it after decryption",
     "batch_norm": "it mixes the samples of a batch; use running statistics (track_running_stats)",
     "layer_norm group_norm instance_norm rms_norm": "use BatchNorm, and retrain",

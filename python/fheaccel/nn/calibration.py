@@ -64,7 +64,7 @@ def _read_batch(data: object) -> Array:
 def calibrate(network: Network, batches: Sequence[Array]) -> list[Peaks]:
     layers = network.layers
     peaks = [Peaks(0.0, np.zeros(len(layer.inputs))) for layer in layers]
-    last_use = {source: index for index, layer in enumerate(layers) for source in layer.inputs}
+    last_use = network.last_uses()
     chunk = max(_CHUNK_ELEMENTS // max(layer.size for layer in layers), 1)
     for start in range(0, len(batches[0]), chunk):
         live: dict[int, Reals] = {}

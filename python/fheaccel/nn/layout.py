@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -24,22 +25,35 @@ class Grid:
     """Planes of height x width slots, both powers of two so that rotations wrap round channels.
 
     A channel's pixels are `gap` apart, and a plane holds as many channels as fit between them.
+    An image that outgrows a ciphertext deals its rows out among `phases` planes. Unlike halves,
+    those share no edge, and a stride turns them into whole channels.
     """
 
     height: int
     width: int
     gap: tuple[int, int] = (1, 1)
+    phases: int = 1
+
+    @staticmethod
+    def around(height: int, width: int, max_slots: int) -> Grid:
+        height, width = next_power_of_two(height), next_power_of_two(width)
+        phases = min(max(height * width // max_slots, 1), height)
+        return Grid(height // phases, width, phases=phases)
 
     def strided(self, stride: tuple[int, int]) -> Grid:
-        return Grid(self.height, self.width, (self.gap[0] * stride[0], self.gap[1] * stride[1]))
+        dropped = math.gcd(self.phases, stride[0])
+        gap = self.gap[0] * stride[0] // dropped, self.gap[1] * stride[1]
+        return Grid(self.height, self.width, gap, self.phases // dropped)
 
     def holds(self, height: int, width: int) -> bool:
-        return height * self.gap[0] <= self.height and width * self.gap[1] <= self.width
+        rows = -(-height // self.phases)
+        return rows * self.gap[0] <= self.height and width * self.gap[1] <= self.width
 
     def positions(self, channels: int, height: int, width: int) -> Array:
         channel, y, x = np.ogrid[:channels, :height, :width]
         plane, cell = np.divmod(channel, math.prod(self.gap))
-        row = plane * self.height + y * self.gap[0] + cell // self.gap[1]
+        y, phase = np.divmod(y, self.phases)
+        row = (plane * self.phases + phase) * self.height + y * self.gap[0] + cell // self.gap[1]
         return np.ravel(row * self.width + x * self.gap[1] + cell % self.gap[1])
 
 
@@ -72,8 +86,11 @@ class Layout:
 
     def writer(self, ciphertext: int) -> LinearMap:
         """From the tensor to one ciphertext's slots."""
-        elements = self.place(np.arange(self.positions.size), unused=-1)[ciphertext]
-        return LinearMap.gather(elements.astype(np.int64), self.positions.size)
+        return LinearMap.gather(self._elements[ciphertext], self.positions.size)
+
+    @cached_property
+    def _elements(self) -> Array:
+        return self.place(np.arange(self.positions.size), unused=-1).astype(np.int32)
 
 
 def choose_layouts(network: Network, max_slots: int) -> list[Layout]:
@@ -128,7 +145,7 @@ def _arrange(shape: Shape, inherited: Grid | None, max_slots: int) -> Layout:
             grid.positions(size // (height * width), height, width), max_slots, grid
         )
 
-    compact = on(Grid(next_power_of_two(height), next_power_of_two(width)))
+    compact = on(Grid.around(height, width, max_slots))
     if inherited is None or not inherited.holds(height, width):
         return compact
     aligned = on(inherited)

@@ -38,12 +38,14 @@ def convolution(
     kernel = weights.shape[2:]
     if len(x.shape) != len(kernel) + 1:
         raise MixesSamples
-    stride, dilation = _each(stride, len(kernel)), _each(dilation, len(kernel))
+    stride, dilation = per_axis(stride, len(kernel)), per_axis(dilation, len(kernel))
     if isinstance(padding, str):
         reach = [(taps - 1) * step for taps, step in zip(kernel, dilation, strict=True)]
         padding = [extent // 2 if padding == "same" else 0 for extent in reach]
-    axes = zip(build.shape[1:], kernel, stride, _each(padding, len(kernel)), dilation, strict=True)
-    source = _patches(x, [_sliding_window(*axis) for axis in axes])
+    axes = zip(
+        build.shape[1:], kernel, stride, per_axis(padding, len(kernel)), dilation, strict=True
+    )
+    source = _patches(x, [sliding_window(*axis) for axis in axes])
     linear = LinearMap.mixer(
         weights.reshape(groups, len(weights) // groups, -1),
         source.reshape(groups, -1, source.shape[2]),
@@ -114,9 +116,11 @@ def average_pool(
 ) -> Value:
     if len(x.shape) < axes:
         raise MixesSamples
-    kernel, stride, padding = (_each(each, axes) for each in (kernel, stride or kernel, padding))
+    kernel, stride, padding = (
+        per_axis(sizes, axes) for sizes in (kernel, stride or kernel, padding)
+    )
     windows = zip(build.shape[-axes:], kernel, stride, padding, strict=True)
-    source = _patches(x, [_sliding_window(*axis) for axis in windows])
+    source = _patches(x, [sliding_window(*axis) for axis in windows])
     # Pooling ones shows what ceil_mode, count_include_pad and divisor_override divide by.
     ones = torch.ones(1, *x.shape, dtype=torch.float64)
     totals = reals(build.target(ones, kernel, stride, padding, *options))
@@ -126,13 +130,7 @@ def average_pool(
 def adaptive_average_pool(build: Builder, x: Value, output_size: Sequence[int]) -> Value:
     if len(x.shape) < len(output_size):
         raise MixesSamples
-    windows, stride = [], []
-    for length, count in zip(x.shape[-len(output_size) :], output_size, strict=True):
-        edges = np.arange(count + 1) * length
-        starts, ends = edges[:-1] // count, -(-edges[1:] // count)
-        window = starts + np.arange((ends - starts).max())[:, None]
-        windows.append(np.where(window < ends, window, -1))
-        stride.append(max(length // count, 1))
+    windows, stride = adaptive_windows(x, output_size)
     return build.affine([(x, _strided(_averages(x, _patches(x, windows)), stride))])
 
 
@@ -152,7 +150,7 @@ def reduction(
     return build.affine([(x, _averages(x, source).scaled(1 if average else taps))])
 
 
-def _each(values: Sequence[int], axes: int) -> list[int]:
+def per_axis(values: Sequence[int], axes: int) -> list[int]:
     return list(values) * (axes // len(values))
 
 
@@ -164,8 +162,20 @@ def _by_channel(build: Builder, values: Reals) -> Reals:
     return np.repeat(values, math.prod(build.shape[1:]))
 
 
-def _sliding_window(count: int, taps: int, stride: int, padding: int, dilation: int = 1) -> Array:
+def sliding_window(count: int, taps: int, stride: int, padding: int, dilation: int = 1) -> Array:
     return np.arange(taps)[:, None] * dilation + np.arange(count) * stride - padding
+
+
+def adaptive_windows(x: Value, output_size: Sequence[int]) -> tuple[list[Array], list[int]]:
+    """Coordinates by (tap, position) on the last axes, and about how far apart the windows are."""
+    windows, stride = [], []
+    for length, count in zip(x.shape[-len(output_size) :], output_size, strict=True):
+        edges = np.arange(count + 1) * length
+        starts, ends = edges[:-1] // count, -(-edges[1:] // count)
+        window = starts + np.arange((ends - starts).max())[:, None]
+        windows.append(np.where(window < ends, window, -1))
+        stride.append(max(length // count, 1))
+    return windows, stride
 
 
 def _patches(x: Value, windows: Sequence[Array]) -> Array:

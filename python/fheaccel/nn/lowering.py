@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.polynomial.chebyshev import chebval
 
-from fheaccel.circuits.approximations import FINEST_RELU, fit, relu_stages
+from fheaccel.circuits.approximations import FINEST_RELU, MAX_LEVELS, fit, relu_stages
 from fheaccel.compiler import graph as ir
+from fheaccel.compiler import operations
 from fheaccel.compiler.matrix import Factor, FactoredMatrix
 from fheaccel.core.arrays import Array, Plain, Reals
 from fheaccel.core.errors import CompileError, ParameterError
@@ -25,6 +26,7 @@ _TOLERANCE = 1e-4  # Of a smooth activation: absolute, or relative if its values
 _RELU_ERROR = 1e-4  # In slots, as is the next.
 _NOISE = 1e-6
 _RELU_SCALE_BITS = 35  # Its noise is a hundredth of that error, on a twelfth fewer limbs.
+_STEP_BOUND = 1.1  # The step in a ReLU overshoots beside its edge.
 _MAX_DRIFT = 16.0  # How far above 1 slots may grow where that saves a level.
 
 
@@ -65,7 +67,7 @@ def write_graph(
                 tensors.append(writer.product(*inputs))
             case Activation() as activation:
                 tensors.append(
-                    writer.activation(activation, inputs[0], degrees.get(index, FINEST_RELU))
+                    writer.activation(activation, inputs[0], degrees.get(index, activation.degrees))
                 )
             case _:
                 tensors.append(writer.source())
@@ -134,8 +136,18 @@ class _LayerWriter:
             unit = float(np.abs(values).max()) * (1 + 2 * _TOLERANCE)  # The series overshoots.
             error = _TOLERANCE / max(unit, 1.0)
             polynomial = ir.Polynomial((self._series(activation, x.unit, unit, error),))
-        nodes = tuple(self._add(polynomial, (node,), 1.0, at) for at, node in enumerate(x.nodes))
+        nodes = tuple(self._polynomial(polynomial, node, at) for at, node in enumerate(x.nodes))
         return _Packed(nodes, self.layout, unit, 1.0, error)
+
+    def _polynomial(self, polynomial: ir.Polynomial, node: int, at: int) -> int:
+        """A ReLU too deep for one bootstrap goes by stages, so that one can come between them."""
+        if operations.depth(polynomial) <= MAX_LEVELS:
+            return self._add(polynomial, (node,), 1.0, at)
+        step = node
+        for stage in polynomial.stages:
+            bound = _STEP_BOUND if stage is polynomial.stages[-1] else 1.0
+            step = self._add(ir.Polynomial((stage,)), (step,), bound, at)
+        return self._add(ir.Multiply(), (node, step), 1.0, at)
 
     def _series(self, activation: Activation, reach: float, unit: float, error: float) -> Reals:
         try:

@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from fheaccel.circuits.approximations import FINEST_RELU
 from fheaccel.core.arrays import Reals
 from fheaccel.nn.linear_map import LinearMap
 
@@ -39,6 +40,7 @@ class Activation:
     """An element-wise function. It maps 0 to 0, so that unused slots stay empty."""
 
     function: Callable[[Reals], Reals]
+    degrees: tuple[int, ...] = FINEST_RELU  # Of a ReLU's stages, unless max_error lowers them.
 
 
 def relu(x: Reals) -> Reals:
@@ -84,3 +86,8 @@ class Network:
         uses = Counter(index for layer in self.layers for index in layer.inputs)
         uses.update(output.layer for output in self.outputs)
         return uses
+
+    def last_uses(self) -> dict[int, int]:
+        """The last layer that reads each one, or for an output a layer beyond them all."""
+        last = {source: index for index, layer in enumerate(self.layers) for source in layer.inputs}
+        return last | {output.layer: len(self.layers) for output in self.outputs}

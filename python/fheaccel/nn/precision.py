@@ -13,7 +13,7 @@ from fheaccel.circuits.minimax import compose
 from fheaccel.core.arrays import Array, Reals
 from fheaccel.core.errors import CompileError
 from fheaccel.nn.calibration import MARGIN, Peaks, evaluate
-from fheaccel.nn.network import Network, relu
+from fheaccel.nn.network import Activation, Network, relu
 
 Degrees: TypeAlias = tuple[int, ...]
 
@@ -27,20 +27,21 @@ def choose_degrees(
     network: Network, batches: Sequence[Array], peaks: Sequence[Peaks], max_error: float
 ) -> dict[int, Degrees]:
     """By layer. The one that the outputs feel least gives up a level first."""
-    layers = [
-        i
+    choices = {
+        i: list(dict.fromkeys((layer.operation.degrees, *_CHOICES)))
         for i, layer in enumerate(network.layers)
-        if getattr(layer.operation, "function", None) is relu
-    ]
-    if not layers:
+        if isinstance(layer.operation, Activation) and layer.operation.function is relu
+    }
+    if not choices:
         return {}
-    probe, check = (_Trial(network, batches, peaks, n) for n in (_PROBED_SAMPLES, _CHECKED_SAMPLES))
-    felt = {i: probe.error({i: _CHOICES[-1]}) for i in layers}
-    cuts = sorted((felt[i] * 2**choice, i) for i in layers for choice in range(1, len(_CHOICES)))
+    probe = _Trial(network, batches, peaks, _PROBED_SAMPLES, resumes=True)
+    check = _Trial(network, batches, peaks, _CHECKED_SAMPLES, resumes=False)
+    felt = {i: probe.error({i: _CHOICES[-1]}) for i in choices}
+    cuts = sorted((felt[i] * 2 ** _CHOICES.index(c), i) for i in choices for c in choices[i][1:])
 
     def after(count: int) -> dict[int, Degrees]:
         made = [layer for _, layer in cuts[:count]]
-        return {layer: _CHOICES[made.count(layer)] for layer in layers}
+        return {layer: choices[layer][made.count(layer)] for layer in choices}
 
     enough, too_many = 0, len(cuts) + 1
     while too_many - enough > 1:
@@ -57,31 +58,43 @@ def choose_degrees(
 
 
 class _Trial:
-    """On evenly spaced samples of the calibration data."""
+    """On evenly spaced samples of the calibration data. One that `resumes` keeps every layer's
+    exact values, to start at the first layer that differs."""
 
     def __init__(
-        self, network: Network, batches: Sequence[Array], peaks: Sequence[Peaks], count: int
+        self,
+        network: Network,
+        batches: Sequence[Array],
+        peaks: Sequence[Peaks],
+        count: int,
+        resumes: bool,
     ) -> None:
-        self._network, self._peaks = network, peaks
+        self._network, self._peaks, self._resumes = network, peaks, resumes
+        self._outputs = [output.layer for output in network.outputs]
         chosen = np.unique(np.linspace(0, len(batches[0]) - 1, count).astype(int))
-        self._exact = [batch[chosen].reshape(len(chosen), -1) * 1.0 for batch in batches]
-        self._exact = self._run({}, len(batches))
+        self._inputs = [batch[chosen].reshape(len(chosen), -1) * 1.0 for batch in batches]
+        self._exact = self._run({}, self._inputs, keep_all=resumes)
 
     def error(self, degrees: Mapping[int, Degrees]) -> float:
-        values, outputs = self._run(degrees, min(degrees)), self._network.outputs
-        return max(float(np.abs(values[o.layer] - self._exact[o.layer]).max()) for o in outputs)
+        known = [self._exact[i] for i in range(min(degrees))] if self._resumes else self._inputs
+        values = self._run(degrees, known)
+        return max(float(np.abs(values[i] - self._exact[i]).max()) for i in self._outputs)
 
-    def _run(self, degrees: Mapping[int, Degrees], first: int) -> list[Reals]:
-        values = self._exact[:first]
-        for index, layer in enumerate(self._network.layers[first:], first):
+    def _run(
+        self, degrees: Mapping[int, Degrees], known: Sequence[Reals], keep_all: bool = False
+    ) -> dict[int, Reals]:
+        values, last_use = dict(enumerate(known)), self._network.last_uses()
+        for index, layer in enumerate(self._network.layers[len(known) :], len(known)):
             inputs = [values[source] for source in layer.inputs]
-            values.append(evaluate(layer, inputs))
+            values[index] = evaluate(layer, inputs)
             if index in degrees:
                 reach = MARGIN * self._peaks[layer.inputs[0]].result or 1.0
                 places = np.sqrt(np.minimum(np.abs(inputs[0]) / reach, 1)) * _TABLE_POINTS
-                values[-1] = (
-                    values[-1] + reach * _errors(degrees[index])[np.rint(places).astype(int)]
-                )
+                errors = _errors(degrees[index])
+                values[index] = values[index] + reach * errors[np.rint(places).astype(int)]
+            for source in set(layer.inputs):
+                if last_use[source] == index and not keep_all:
+                    del values[source]
         return values
 
 

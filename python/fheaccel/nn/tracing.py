@@ -57,7 +57,16 @@ class _Importer:
         args, kwargs = arguments
         if node.target is operator.getitem:
             whole, index = args
-            return whole[index] if whole is not _UNKNOWN and index < len(whole) else _UNKNOWN
+            if whole is _UNKNOWN:
+                return _UNKNOWN
+            results = [whole] if isinstance(whole, Value) else whole
+            if index < len(results):
+                return results[index]
+            if node.users:
+                self._refusals.setdefault(
+                    export.describe(node.all_input_nodes[0]), aten.ONLY_VALUES
+                )
+            return _UNKNOWN
         try:
             return self._convert(node, args, kwargs)
         except Unsupported as refusal:
