@@ -1,4 +1,4 @@
-"""Photos and calibration images as 32 x 32 RGB bytes. Needs NumPy and pillow, and no torch."""
+"""Photos and calibration images as square RGB bytes. Needs NumPy and pillow, and no torch."""
 
 from __future__ import annotations
 
@@ -27,12 +27,12 @@ _STRIP_ROWS = 256
 _DECODING_ERRORS = (OSError, SyntaxError, ValueError, EOFError, struct.error)
 
 
-def load_image(path: str | os.PathLike[str]) -> NDArray[np.uint8]:
-    """The central square of a PNG or JPEG, upright and over white, as 32 x 32 x 3 bytes.
+def load_image(path: str | os.PathLike[str], side: int = SIDE) -> NDArray[np.uint8]:
+    """The central square of a PNG or JPEG, upright and over white, as side x side x 3 bytes.
 
     Raises InputError if the file is missing, is of another format or is damaged.
     """
-    return read(path, _shrink, SIDE)
+    return read(path, lambda image: _shrink(image, side), side)
 
 
 def read(path: str | os.PathLike[str], shrink: _Shrink, side: int) -> NDArray[np.uint8]:
@@ -47,8 +47,8 @@ def read(path: str | os.PathLike[str], shrink: _Shrink, side: int) -> NDArray[np
         ) from error
 
 
-def load_folder(folder: str | os.PathLike[str]) -> NDArray[np.uint8]:
-    """Every PNG and JPEG under `folder`, hidden ones apart, in name order: N x 32 x 32 x 3 bytes.
+def load_folder(folder: str | os.PathLike[str], side: int = SIDE) -> NDArray[np.uint8]:
+    """Every PNG and JPEG under `folder`, hidden ones apart, in name order, loaded and stacked.
 
     Raises InputError if there is none, or if one is unreadable.
     """
@@ -64,7 +64,7 @@ def load_folder(folder: str | os.PathLike[str]) -> NDArray[np.uint8]:
     ]
     if not paths:
         raise InputError(f"found no .png, .jpg or .jpeg file in {folder}; put some images there")
-    return np.stack([load_image(path) for path in paths])
+    return np.stack([load_image(path, side) for path in paths])
 
 
 def calibration_images() -> NDArray[np.uint8]:
@@ -115,16 +115,16 @@ def _orientation(image: Image.Image) -> int:
     return value if isinstance(value, int) and 1 <= value <= 8 else 1
 
 
-def _shrink(image: Image.Image) -> Image.Image:
+def _shrink(image: Image.Image, side: int) -> Image.Image:
     """Crop and resize a strip at a time, so that a huge image is never copied whole."""
-    side = min(image.size)
-    left, top = (image.width - side) // 2, (image.height - side) // 2
-    narrow = Image.new("RGB", (SIDE, side))
-    for row in range(0, side, _STRIP_ROWS):
-        rows = min(_STRIP_ROWS, side - row)
-        strip = over_white(image.crop((left, top + row, left + side, top + row + rows)))
-        narrow.paste(strip.resize((SIDE, rows), Image.Resampling.BICUBIC), (0, row))
-    return narrow.resize((SIDE, SIDE), Image.Resampling.BICUBIC)
+    square = min(image.size)
+    left, top = (image.width - square) // 2, (image.height - square) // 2
+    narrow = Image.new("RGB", (side, square))
+    for row in range(0, square, _STRIP_ROWS):
+        rows = min(_STRIP_ROWS, square - row)
+        strip = over_white(image.crop((left, top + row, left + square, top + row + rows)))
+        narrow.paste(strip.resize((side, rows), Image.Resampling.BICUBIC), (0, row))
+    return narrow.resize((side, side), Image.Resampling.BICUBIC)
 
 
 def over_white(image: Image.Image) -> Image.Image:

@@ -25,6 +25,15 @@ def resnet20() -> Program:
     return compile(model, resnet.normalise(images.calibration_images()))
 
 
+def _imagenet(name: str) -> Program:
+    """On one image of 224 x 224."""
+    _require("torch", "transformers", "PIL")
+    from fheaccel.models import imagenet, resnet
+
+    calibration = resnet.normalise(imagenet.calibration_images(), imagenet.SIDE)
+    return compile(imagenet.load(name), calibration)
+
+
 def bert() -> Program:
     """BERT-base, on 128 tokens."""
     _require("torch", "transformers")
@@ -54,7 +63,13 @@ def _require(*modules: str) -> None:
         )
 
 
-BY_NAME: dict[str, Callable[[], Program]] = {"resnet20": resnet20, "bert": bert, "lookup": lookup}
+BY_NAME: dict[str, Callable[[], Program]] = {
+    "resnet20": resnet20,
+    "resnet18": partial(_imagenet, "resnet18"),
+    "resnet50": partial(_imagenet, "resnet50"),
+    "bert": bert,
+    "lookup": lookup,
+}
 
 # These are packed for the chip's ring. The sizes are F1's and Cinnamon's for HELR and LoLa, PriML's
 # for the wide regression, and REED's for the rest; a feature less leaves room for the intercept.

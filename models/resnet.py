@@ -96,20 +96,20 @@ def resnet8() -> ResNet:
     return ResNet(_TinyBlock, 1, bias=True, eps=_TINY_EPS).eval()
 
 
-def to_nchw(images: NDArray[np.uint8]) -> NDArray[np.float32]:
-    """N x 32 x 32 x 3 bytes as N x 3 x 32 x 32 floats from 0 to 255."""
+def to_nchw(images: NDArray[np.uint8], side: int = 32) -> NDArray[np.float32]:
+    """N x side x side x 3 bytes as N x 3 x side x side floats from 0 to 255."""
     images = np.asarray(images)
-    if images.dtype != np.uint8 or images.shape[1:] != (32, 32, 3):
+    if images.dtype != np.uint8 or images.shape[1:] != (side, side, 3):
         raise InputError(
-            f"images must be uint8 of shape (N, 32, 32, 3), not {images.dtype} of shape "
+            f"images must be uint8 of shape (N, {side}, {side}, 3), not {images.dtype} of shape "
             f"{images.shape}; read each with load_image and join them with numpy.stack"
         )
     return np.ascontiguousarray(images.transpose(0, 3, 1, 2), dtype=np.float32)
 
 
-def normalise(images: NDArray[np.uint8]) -> NDArray[np.float32]:
-    """N x 32 x 32 x 3 bytes as ResNet-20's input: N x 3 x 32 x 32, standardised by channel."""
-    x = (to_nchw(images) / np.float32(255) - _MEAN[:, None, None]) / _STD[:, None, None]
+def normalise(images: NDArray[np.uint8], side: int = 32) -> NDArray[np.float32]:
+    """As `to_nchw`, but standardised by channel, for ResNet-20 and ImageNet's networks."""
+    x = (to_nchw(images, side) / np.float32(255) - _MEAN[:, None, None]) / _STD[:, None, None]
     return x.astype(np.float32, copy=False)
 
 
