@@ -6,6 +6,7 @@ import argparse
 import math
 import statistics
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -55,13 +56,14 @@ def noise(name: str, images: Array, device: str) -> int:
 def speed(name: str, images: Array, device: str) -> None:
     """The variants take turns at each image, so that any other load falls on them alike."""
     network = lenet.load(name)
+    clock = time.process_time if device == "cpu" else time.perf_counter
     for alignment in ALIGNMENTS:
         variants = [lenet.Parties(network, alignment, each, device, 1) for each in (False, True)]
         times: list[list[float]] = [[], []]
         for image in images:
             for parties, seconds in zip(variants, times, strict=True):
                 before = sum(parties.server_seconds)
-                parties.classify(image)
+                parties.classify(image, clock)
                 seconds.append(sum(parties.server_seconds) - before)
         one_set, tuned = map(statistics.median, times)
         work = [sum(layer.multiplications for layer in parties.tuned) for parties in variants]

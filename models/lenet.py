@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -109,14 +110,14 @@ class Parties:
         ]
         self.server_seconds = [0.0] * len(self.servers)  # So far, in each layer.
 
-    def classify(self, image: Array) -> Array:
+    def classify(self, image: Array, clock: Callable[[], float] = time.perf_counter) -> Array:
         """The logits of 28 x 28 bytes."""
         x = image.ravel().astype(np.int64)
         for index, (client, server) in enumerate(zip(self.clients, self.servers, strict=True)):
             request = client.encrypt(x)
-            start = time.perf_counter()
+            start = clock()
             answer = server(request)
-            self.server_seconds[index] += time.perf_counter() - start
+            self.server_seconds[index] += clock() - start
             y = client.decrypt(answer)
             (x,) = self._stages[index].activate(y[None])
         return y
