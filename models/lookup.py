@@ -11,7 +11,6 @@ import math
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ import numpy as np
 from fheaccel.api.program import Program, compile
 from fheaccel.api.tracing import streams
 from fheaccel.core.arrays import Array, next_power_of_two
+from fheaccel.core.caching import cached_property
 from fheaccel.core.params import Params
 from fheaccel.models.tables import Table
 

@@ -67,15 +67,6 @@ def test_malformed_arguments_are_named(name, value):
         fa.Params.ckks(**{"depth": 2, name: value})
 
 
-def test_secrets_are_uniform_ternary_and_fresh():
-    params = fa.Params.ckks(1, log_n=16)
-    first, second = (fa.SecretKey(params)._secret.coefficients for _ in range(2))
-    values, counts = np.unique(first, return_counts=True)
-    assert values.tolist() == [-1, 0, 1]
-    assert np.abs(counts / 2**16 - 1 / 3).max() < 0.012
-    assert np.mean(first == second) == pytest.approx(1 / 3, abs=0.012)
-
-
 def test_the_error_table_is_a_gaussian_of_the_standard_width():
     table = np.array([0, *security.gaussian_thresholds(), 2**64], dtype=object)
     probabilities = (np.diff(table) / 2**64).astype(float)

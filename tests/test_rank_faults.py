@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -134,6 +135,23 @@ def test_one_rank_s_error_reaches_the_others(device):
     results = outcomes(3, failing_midway, device)
     all_raise(results, "the disk is full")
     all_raise(results[::2], "rank 1 failed")
+
+
+def from_two_threads(group):
+    program = fa.compile(lambda x: x**4, [0.5], ranks=group.size, params=PARAMS)
+    client = fa.Client(program.spec, insecure=True) if group.rank == 0 else None
+    server = fa.Server(program, client and client.evaluation_keys(), "cpu", group=group)
+    inputs = client and client.encrypt([0.5])
+
+    def progress(fraction, name):
+        if group.rank == 1:
+            ThreadPoolExecutor(1).submit(server, inputs).result()
+
+    server(inputs, progress=progress)
+
+
+def test_threads_may_not_share_a_group():
+    all_raise(outcomes(2, from_two_threads), "two threads of rank 1 used the group at once")
 
 
 def refusals(group, device):

@@ -7,13 +7,14 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import numpy as np
 
 from fheaccel.accel.chip import Parameters
 from fheaccel.core import bootstrap_levels
 from fheaccel.core.bootstrap_levels import BootstrapSizes, UpperLevels
+from fheaccel.core.caching import cached_property
 from fheaccel.core.chain import Basis, Chain, Decomposition, primes_from
 from fheaccel.core.integer_levels import BFV, BGV, extracted_digits
 from fheaccel.core.params import CKKS, Params

@@ -20,12 +20,14 @@ from fheaccel.accel.scheduling import Timing
 from fheaccel.accel.workloads import Compiled, Workload
 from fheaccel.core.arrays import Array
 from fheaccel.core.errors import InputError
+from fheaccel.core.shortage import survives_shortage
 
 _TIMELINE_PARTS = 200
 
 Inspector = Callable[[Block, native.Schedule], None]
 
 
+@survives_shortage
 def project(
     workload: Profile | Compiled | str,
     chip: str | os.PathLike[str],

@@ -18,6 +18,7 @@ from fheaccel.compiler.simulation import BOOTSTRAP_SLACK
 from fheaccel.core.digest import digest
 from fheaccel.core.errors import InputError, LevelError, MismatchError, ParameterError
 from fheaccel.core.params import CKKS, Params
+from fheaccel.core.shortage import survives_shortage
 from fheaccel.schemes.evaluation.evaluator import Value
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ _NOISE = 2.0**22
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+@survives_shortage
 class Ciphertext(Operators):
     """An encrypted vector. Operations return a new one, and manage levels and scales."""
 

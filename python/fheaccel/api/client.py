@@ -13,10 +13,12 @@ from fheaccel.api.secret import SecretKey
 from fheaccel.api.spec import Spec
 from fheaccel.api.values import Progress, no_progress, require_type
 from fheaccel.compiler.executor import Ports
-from fheaccel.core import devices, keys
+from fheaccel.core import devices, flooding, keys
 from fheaccel.core.arrays import Array
 from fheaccel.core.errors import MismatchError, ParameterError
 from fheaccel.core.params import Params
+from fheaccel.core.shortage import survives_shortage
+from fheaccel.core.wiping import wiping
 from fheaccel.schemes.evaluation.evaluator import Value
 
 
@@ -53,6 +55,7 @@ class EncryptedBatch:
             raise MismatchError(f"the batch holds the program's {held}; {cure}")
 
 
+@survives_shortage
 class Client:
     """A fresh secret key for the program that `spec` describes.
 
@@ -118,8 +121,11 @@ class Client:
         secret_id = self._key._secret_id
         return EncryptedBatch(spec.params, secret_id, spec._program_id, samples, False, count)
 
-    def decrypt(self, results: EncryptedBatch) -> Any:
-        """An array, or a tuple of them if the program has several outputs."""
+    @wiping
+    def decrypt(self, results: EncryptedBatch, *, flood: float | None = None) -> Any:
+        """An array, or a tuple of them if the program has several outputs. `flood` is as for
+        `SecretKey.decrypt`, in the outputs' own units."""
+        flooding.check(flood, self.spec.params)
         require_type(results, EncryptedBatch, "the argument of decrypt")
         results._require(self.spec._program_id, is_result=True)
         require_same_secret(results, self._key, "the results and this client")
@@ -129,7 +135,10 @@ class Client:
             )
             for port in zip(*results._samples, strict=True)
         ]
-        return self.spec._unpack(slots, results._count)
+        outputs, ring = self.spec._unpack(slots, results._count), self._key._secret.ring
+        if isinstance(outputs, tuple):
+            return tuple(flooding.flooded(output, flood, ring) for output in outputs)
+        return flooding.flooded(outputs, flood, ring)
 
     def _encrypt_slots(self, slots: Array, index: int) -> Value:
         return self._key._encrypt_slots(slots, self.spec.params._levels[index])

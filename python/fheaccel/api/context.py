@@ -11,9 +11,11 @@ from fheaccel.core.devices import DEFAULT_KERNELS
 from fheaccel.core.errors import MismatchError
 from fheaccel.core.keys import parse, stored_bytes
 from fheaccel.core.ranks.seating import take_seat
+from fheaccel.core.shortage import survives_shortage
 from fheaccel.schemes.evaluation.plaintexts import DEFAULT_BUDGET
 
 
+@survives_shortage
 class Context(Engine):
     """Evaluation keys on a device: "auto", "cpu", "cuda" or "cuda:N". It holds no secret.
 

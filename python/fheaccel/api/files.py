@@ -8,8 +8,10 @@ from typing import Any
 from fheaccel.api import records
 from fheaccel.core import container
 from fheaccel.core.paths import as_path
+from fheaccel.core.shortage import survives_shortage
 
 
+@survives_shortage
 def save(obj: Any, path: str | os.PathLike[str]) -> None:
     """Writes any of the library's objects but a Context or a Server, whole or not at all.
 
@@ -19,6 +21,7 @@ def save(obj: Any, path: str | os.PathLike[str]) -> None:
     container.write(as_path(path), contents, tensors, private=records.holds_secret(obj))
 
 
+@survives_shortage
 def load(path: str | os.PathLike[str]) -> Any:
     """What `save` wrote. Evaluation keys are read as they are first used, and only in part by a
     rank that needs no more."""

@@ -14,12 +14,14 @@ from fheaccel.api import records
 from fheaccel.core.arrays import Array
 from fheaccel.core.errors import FheError, InputError, RankError
 from fheaccel.core.ranks.peers import Peers
+from fheaccel.core.shortage import survives_shortage
 
 DEFAULT_TIMEOUT = 60.0
 
 _group: Group | None = None
 
 
+@survives_shortage
 class Group:
     """All the ranks. Made by `init`."""
 

@@ -16,6 +16,7 @@ from fheaccel.core import keys
 from fheaccel.core.digest import digest
 from fheaccel.core.errors import InputError
 from fheaccel.core.params import Params
+from fheaccel.core.shortage import survives_shortage
 from fheaccel.schemes import gsw
 from fheaccel.schemes.evaluation.switching import Switcher
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+@survives_shortage
 class GswCiphertext(Multiplier):
     """A bit, made by `SecretKey.encrypt_gsw`. Its products with ciphertexts take no level."""
 

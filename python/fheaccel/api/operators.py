@@ -13,6 +13,7 @@ from fheaccel.api.values import as_integer, as_vector, padded
 from fheaccel.compiler import graph
 from fheaccel.core.arrays import Array, Plain
 from fheaccel.core.errors import InputError, MismatchError
+from fheaccel.core.shortage import survives_shortage
 
 # Among integers, a larger factor grows the noise by so much that it takes a level.
 _LARGEST_FREE_FACTOR = 16
@@ -24,6 +25,7 @@ class Multiplier:
     __array_ufunc__ = None
 
 
+@survives_shortage
 class Operators(ABC):
     # Makes `array * x` call our reflected operator instead of looping over the array.
     __array_ufunc__ = None

@@ -6,7 +6,6 @@ import numbers
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from fheaccel.accel import workloads
@@ -18,12 +17,14 @@ from fheaccel.compiler import planning, simulation
 from fheaccel.compiler.graph import Bootstrap, Graph
 from fheaccel.compiler.placement import Placement, total_depth
 from fheaccel.core import keys
+from fheaccel.core.caching import cached_property
 from fheaccel.core.dataflows import Policy
 from fheaccel.core.devices import format_bytes
 from fheaccel.core.digest import digest
 from fheaccel.core.errors import CompileError, InputError
 from fheaccel.core.params import Params
 from fheaccel.core.security import MAX_LOG_PQ
+from fheaccel.core.shortage import survives_shortage
 from fheaccel.schemes.evaluation import residency
 from fheaccel.schemes.evaluation.recorder import Ledger
 
@@ -33,6 +34,7 @@ _PROCESS_BYTES = 600 << 20
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+@survives_shortage
 class Program:
     """A compiled model, with its weights. Made by `compile`."""
 
@@ -146,6 +148,7 @@ class Program:
         )
 
 
+@survives_shortage
 def compile(
     model: Callable[..., Any],
     calibration: Any,

@@ -24,11 +24,13 @@ from fheaccel.api.values import (
     require_type,
     require_within,
 )
-from fheaccel.core import devices, keygen, keys, noise, rlwe
+from fheaccel.core import devices, flooding, keygen, keys, noise, rlwe
 from fheaccel.core.arrays import Array, next_power_of_two
 from fheaccel.core.chain import Level
 from fheaccel.core.errors import InputError, ParameterError, RangeError
 from fheaccel.core.params import Params
+from fheaccel.core.shortage import survives_shortage
+from fheaccel.core.wiping import wiping
 from fheaccel.schemes import gsw
 from fheaccel.schemes.ckks import encoding
 from fheaccel.schemes.evaluation.evaluator import Value
@@ -38,6 +40,7 @@ from fheaccel.schemes.integers import encoding as integers
 _TOLERANCE = 2.0**-6
 
 
+@survives_shortage
 class SecretKey:
     """A fresh secret, drawn from the operating system's randomness."""
 
@@ -68,9 +71,15 @@ class SecretKey:
         rows = self._secret.encrypt_gsw(int(bit == 1), gsw.shape(self.params))
         return GswCiphertext(self.params, self._secret_id, tuple(rows))
 
-    def decrypt(self, ciphertext: Ciphertext) -> Array:
+    @wiping
+    def decrypt(self, ciphertext: Ciphertext, *, flood: float | None = None) -> Array:
         """The values: real unless something complex went in, or integers from 0 to below the
-        plaintext modulus."""
+        plaintext modulus.
+
+        For CKKS values that the server may come to see, `flood` is the standard deviation of fresh
+        noise to add to each. It hides the key only if it is far above the values' own error.
+        """
+        flooding.check(flood, self.params)
         slots = self._decrypt_slots(self._own_value(ciphertext, "decrypt"))
         if self.params.plain_modulus:
             return slots[: len(ciphertext)]
@@ -78,9 +87,9 @@ class SecretKey:
         if not largest <= max_value * (1 + _TOLERANCE):
             padding = np.abs(slots[: len(ciphertext)]).max() <= max_value
             raise RangeError(
-                f"the result {'in the unused slots ' if padding else ''}reaches {largest:.6g}, "
-                f"too large for max_value={max_value:g}, so it cannot be trusted; raise max_value, "
-                "or scale the values down"
+                f"the result {'in the unused slots ' if padding else ''}is too large for "
+                f"max_value={max_value:g}, so it cannot be trusted; raise max_value, or scale the "
+                "values down"
             )
         if largest > ciphertext._limit * (1 + _TOLERANCE):
             raise RangeError(
@@ -88,7 +97,8 @@ class SecretKey:
                 "be trusted; pass the largest magnitude as bootstrap(bound=...)"
             )
         values = slots[: len(ciphertext)]
-        return values.copy() if ciphertext._is_complex else values.real.copy()
+        values = values.copy() if ciphertext._is_complex else values.real.copy()
+        return flooding.flooded(values, flood, self._secret.ring)
 
     def noise_budget(self, ciphertext: Ciphertext) -> int:
         """The bits by which the noise of encrypted integers may still grow. At 0 they are lost."""
@@ -138,6 +148,7 @@ class SecretKey:
         pair = self._secret.encrypt_plaintext(_encode(self.params, self._secret.ring, slots, level))
         return Value(pair, level, len(slots), noise.FRESH)
 
+    @wiping
     def _decrypt_slots(self, x: Value) -> Array:
         if self.params.plain_modulus:
             return integers.decrypt(self._secret, x, self.params.plain_modulus)
@@ -145,6 +156,7 @@ class SecretKey:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+@survives_shortage
 class PublicKey:
     """Encrypts, and can do nothing else. Made by `SecretKey.public_key`."""
 

@@ -21,6 +21,7 @@ from fheaccel.core.devices import DEFAULT_KERNELS
 from fheaccel.core.digest import digest
 from fheaccel.core.errors import MismatchError
 from fheaccel.core.ranks.seating import take_seat
+from fheaccel.core.shortage import survives_shortage
 from fheaccel.schemes.evaluation import residency
 from fheaccel.schemes.evaluation.evaluator import Value
 from fheaccel.schemes.evaluation.plaintexts import Plaintexts
@@ -29,6 +30,7 @@ _SNAPSHOTS = 50  # For each sample, at most.
 _HEADROOM = 0.05  # Of the memory, which is left free where seeded keys can make the room.
 
 
+@survives_shortage
 class Server(Engine):
     """Runs a program on encrypted inputs. It holds no secret; the options are as for Context.
 

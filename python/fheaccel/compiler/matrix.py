@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import reduce
 
 import numpy as np
 from scipy import sparse
 
 from fheaccel.circuits.correlation import Skew
 from fheaccel.core.arrays import Array
+from fheaccel.core.caching import cached_property
 
 # A convolution between two ciphertexts can have 10^8 entries. About this many exist at a time.
 _BAND_ENTRIES = 1 << 22

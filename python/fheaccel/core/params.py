@@ -6,10 +6,10 @@ import hashlib
 import math
 import numbers
 from dataclasses import KW_ONLY, astuple, dataclass
-from functools import cached_property
 
 from fheaccel.core import bootstrap_levels, integer_levels
 from fheaccel.core.bootstrap_levels import BootstrapSizes
+from fheaccel.core.caching import cached_property
 from fheaccel.core.chain import (
     LEAST_BASE_BITS,
     MAIN_BITS,

@@ -1,10 +1,14 @@
-"""Ring-LWE encryption and key generation: the only code that touches a secret."""
+"""Ring-LWE encryption and key generation: the only code that touches a secret.
+
+Whatever could reveal a secret or a message is made in a ring's vault, which wipes it when it is
+freed. Only the last sum, which is public, is written to the ring's own memory.
+"""
 
 from __future__ import annotations
 
 import secrets
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from typing import NoReturn, TypeAlias
 
 import numpy as np
 
@@ -13,6 +17,8 @@ from fheaccel._native import Poly, Term
 from fheaccel.core import keys, security
 from fheaccel.core.arrays import Array
 from fheaccel.core.chain import Basis, Chain
+from fheaccel.core.errors import InputError
+from fheaccel.core.wiping import wiping
 
 SEED_BYTES = 32
 
@@ -21,15 +27,16 @@ Pair: TypeAlias = Sequence[Poly]
 
 
 def _fresh_seed() -> bytes:
+    """For a public polynomial. The runtime draws the seeds of secret ones, and wipes them."""
     return secrets.token_bytes(SEED_BYTES)
 
 
 def _error(ring: native.Ring, basis: Basis) -> Poly:
-    return native.sample_small(ring, basis, _fresh_seed(), security.gaussian_thresholds())
+    return native.sample_small(ring.vault, basis, None, security.gaussian_thresholds())
 
 
 def _ternary(ring: native.Ring, basis: Basis) -> Poly:
-    return native.sample_small(ring, basis, _fresh_seed(), security.TERNARY_THRESHOLDS)
+    return native.sample_small(ring.vault, basis, None, security.TERNARY_THRESHOLDS)
 
 
 def _sum(ring: native.Ring, basis: Basis, *terms: Term) -> Poly:
@@ -37,37 +44,44 @@ def _sum(ring: native.Ring, basis: Basis, *terms: Term) -> Poly:
 
 
 class Secret:
+    @wiping
     def __init__(self, chain: Chain, ring: native.Ring, coefficients: Array) -> None:
-        self.chain, self.ring, self.coefficients = chain, ring, coefficients
+        self.chain, self.ring, self._vault = chain, ring, ring.vault
+        self.coefficients = np.array(coefficients, np.int8)
         basis = tuple(range(len(chain.primes)))
-        (self.poly,) = native.from_coefficients(ring, basis, coefficients[None])
-        self._negated = _sum(ring, basis, Term(self.poly, -1))
+        self._poly = native.from_small(self._vault, basis, self.coefficients)
+        self._negated = _sum(self._vault, basis, Term(self._poly, -1)).to(ring)
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError(
+            "a secret key cannot be pickled or copied deeply; share the one object, or use "
+            "fheaccel.save and fheaccel.load"
+        )
 
     @staticmethod
+    @wiping
     def dense(chain: Chain, ring: native.Ring) -> Secret:
-        residues = native.inverse_ntt(_ternary(ring, (0,))).residues()[0]
-        return Secret(chain, ring, ((residues + 1) % chain.primes[0]).astype(np.int8) - 1)
+        thresholds = security.TERNARY_THRESHOLDS
+        return Secret(chain, ring, native.small_coefficients(ring.vault, None, thresholds))
 
     @staticmethod
+    @wiping
     def ephemeral(chain: Chain, ring: native.Ring) -> Secret:
-        system = secrets.SystemRandom()
-        coefficients = np.zeros(1 << chain.log_n, np.int8)
-        for position in system.sample(range(len(coefficients)), security.EPHEMERAL_WEIGHT):
-            coefficients[position] = system.choice((-1, 1))
-        return Secret(chain, ring, coefficients)
+        count, weight = 1 << chain.log_n, security.EPHEMERAL_WEIGHT
+        return Secret(chain, ring, native.sparse_coefficients(count, None, weight))
 
     def encrypt(self, basis: Basis, message: Sequence[Term], seed: bytes, stream: int) -> Pair:
         """The second half is that stream of the seed."""
         mask = native.sample_uniform(self.ring, basis, seed, stream)
-        error = _error(self.ring, basis)
+        error = _error(self.ring, basis).to(self.ring)
         return _sum(self.ring, basis, Term(mask, self._negated), Term(error), *message), mask
 
     def encrypt_plaintext(self, plaintext: Poly) -> Pair:
         return self.encrypt(tuple(plaintext.basis), [Term(None, plaintext)], _fresh_seed(), 0)
 
     def decrypt(self, pair: Pair, basis: Basis) -> Poly:
-        c0, c1 = (poly.select(basis).to(self.ring) for poly in pair)
-        return _sum(self.ring, basis, Term(c0), Term(c1, self.poly))
+        c0, c1 = (poly.select(basis).to(self._vault) for poly in pair)
+        return _sum(self._vault, basis, Term(c0), Term(c1, self._poly))
 
     def public_key(self, basis: Basis) -> Pair:
         """With any first special prime, which encryption divides out with most of the noise."""
@@ -79,28 +93,33 @@ class Secret:
         for name, shape in plan.items():
             purpose, ranks = keys.parse(name)
             # The secret that it is encrypted under, and the one that it replaces.
-            new, old = self, Term(self.poly, 1, keys.galois_of(purpose))
+            new, old = self, Term(self._poly, 1, keys.galois_of(purpose))
             factors = [self.chain.gadget(digit, ranks) for digit in shape.digits]
             if purpose == keys.RELINEARISE:
-                old = Term(self.poly, self.poly)
+                old = Term(self._poly, self._poly)
             elif purpose == keys.TO_EPHEMERAL:
                 new = ephemeral
             elif keys.is_raising(purpose):
-                old = Term(ephemeral.poly, 1, keys.galois_of(purpose))
+                old = Term(ephemeral._poly, 1, keys.galois_of(purpose))
                 special = self.chain.special_basis(len(self.chain.special))
                 factors = [self.chain.modulus({*shape.basis} & {*special})]
-            yield name, new._switch_key(_sum(self.ring, shape.basis, old), shape, factors)
+            yield name, new._switch_key(_sum(self._vault, shape.basis, old), shape, factors)
 
+    @wiping
     def encrypt_gsw(self, message: int, shape: keys.KeyShape) -> list[keys.SwitchKey]:
         """The rows of a ring GSW ciphertext are keys: from the message, and it times the secret."""
         factors = [self.chain.gadget(digit, 1) for digit in shape.digits]
-        rows = (_sum(self.ring, shape.basis, Term(x, message)) for x in (None, self.poly))
+        # As a polynomial, since a product with the number 0 would be skipped.
+        constant = np.zeros_like(self.coefficients)
+        constant[0] = message
+        bit = native.from_small(self._vault, shape.basis, constant)
+        rows = (_sum(self._vault, shape.basis, Term(x, bit)) for x in (None, self._poly))
         return [self._switch_key(row, shape, factors) for row in rows]
 
     def _switch_key(
         self, old: Poly, shape: keys.KeyShape, factors: Sequence[int]
     ) -> keys.SwitchKey:
-        seed = _fresh_seed()
+        seed, old = _fresh_seed(), old.to(self.ring)
         bodies = {
             digit: self.encrypt(shape.basis, [Term(old, factor)], seed, digit)[0]
             for digit, factor in zip(shape.digits, factors, strict=True)
@@ -112,7 +131,8 @@ def encrypt_with_public_key(public_key: Pair, plaintext: Poly) -> Pair:
     ring, basis = plaintext.ring, tuple(plaintext.basis)
     extended = tuple(public_key[0].basis)
     blind = _ternary(ring, extended)
-    sums = [[Term(half.to(ring), blind), Term(_error(ring, extended))] for half in public_key]
-    zero = native.sum_products(ring, extended, sums)
+    sums = [[Term(half.to(ring.vault), blind), Term(_error(ring, extended))] for half in public_key]
+    zero = native.sum_products(ring.vault, extended, sums)
     c0, c1 = zero if extended == basis else native.mod_switch(zero, extended, basis)
-    return _sum(ring, basis, Term(c0), Term(None, plaintext)), c1
+    sums = [[Term(c0.to(ring)), Term(None, plaintext)], [Term(c1.to(ring))]]
+    return native.sum_products(ring, basis, sums)

@@ -21,7 +21,8 @@ TERNARY_THRESHOLDS = ((1 << 64) // 3, (2 << 64) // 3)
 def gaussian_thresholds() -> tuple[int, ...]:
     """The discrete Gaussian's cumulative table, as far out as 64 bits resolve."""
     tail = int(9 * ERROR_WIDTH)
-    with mpmath.workprec(128):
-        density = [mpmath.npdf(x, 0, ERROR_WIDTH) for x in range(-tail, tail + 1)]
-        sums = list(itertools.accumulate(density))
-        return tuple(int(partial / sums[-1] * 2**64) for partial in sums[:-1])
+    exact = mpmath.MPContext()  # The global one's precision is any thread's to change.
+    exact.prec = 128
+    density = [exact.npdf(x, 0, ERROR_WIDTH) for x in range(-tail, tail + 1)]
+    sums = list(itertools.accumulate(density))
+    return tuple(int(partial / sums[-1] * 2**64) for partial in sums[:-1])

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import reduce
 
 import numpy as np
 
 from fheaccel.compiler.matrix import Factor
 from fheaccel.core.arrays import Array, Reals
+from fheaccel.core.caching import cached_property
 
 
 @dataclass(frozen=True, eq=False)

@@ -42,14 +42,15 @@ def cosine_coefficients() -> Reals:
     """Least squares at the integers, where all inputs lie, in arithmetic that every machine
     rounds alike. An error counts by how much the double angles amplify it, and for somewhat less
     at the integers that hardly ever occur."""
-    with mpmath.workprec(160):
-        rows, targets = [], []
-        for integer in range(-LARGEST_INTEGER, LARGEST_INTEGER + 1):
-            shifted = integer - mpmath.mpf(1) / 4
-            angle = 2 * mpmath.pi * shifted / 2**DOUBLE_ANGLES
-            weight = 1 / abs(mpmath.sin(angle)) / (1 + (mpmath.mpf(integer) / 10) ** 6)
-            position = 2 * mpmath.acos(shifted / RADIUS)
-            rows.append([weight * mpmath.cos(k * position) for k in range(_DEGREE + 1)])
-            targets.append(weight * mpmath.cos(angle))
-        solution = mpmath.lu_solve(mpmath.matrix(rows), mpmath.matrix(targets))
-        return np.array([float(coefficient) for coefficient in solution])
+    exact = mpmath.MPContext()  # The global one's precision is any thread's to change.
+    exact.prec = 160
+    rows, targets = [], []
+    for integer in range(-LARGEST_INTEGER, LARGEST_INTEGER + 1):
+        shifted = integer - exact.mpf(1) / 4
+        angle = 2 * exact.pi * shifted / 2**DOUBLE_ANGLES
+        weight = 1 / abs(exact.sin(angle)) / (1 + (exact.mpf(integer) / 10) ** 6)
+        position = 2 * exact.acos(shifted / RADIUS)
+        rows.append([weight * exact.cos(k * position) for k in range(_DEGREE + 1)])
+        targets.append(weight * exact.cos(angle))
+    solution = exact.lu_solve(exact.matrix(rows), exact.matrix(targets))
+    return np.array([float(coefficient) for coefficient in solution])

@@ -13,12 +13,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import TypeAlias
 
 import numpy as np
 
 from fheaccel.core.arrays import Array, next_power_of_two
+from fheaccel.core.caching import cached_property
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -33,10 +34,12 @@ class Peers:
     def __init__(self, rank: int = 0, size: int = 1, gloo: Gloo | None = None) -> None:
         self.rank, self.size, self.gloo = rank, size, gloo
         self.others = [peer for peer in range(size) if peer != rank]
+        self._turn = threading.RLock()
 
     def exchange(self, sends: Messages, receives: Messages) -> None:
         if self.gloo:
-            self.gloo.start(sends, receives, "control")()
+            with self._alone(self.gloo):
+                self.gloo.start(sends, receives, "control")()
 
     def gather(self, call: str, fact: Any) -> list[Any]:
         """Each rank's JSON. `call` names what the user is doing, which must be the same on all."""
@@ -86,7 +89,8 @@ class Peers:
         watchdog = self.gloo.watchdog
         watchdog.check()
         try:
-            yield
+            with self._alone(self.gloo):
+                yield
         except (RankError, RangeError, NoiseError):  # All the ranks raise these.
             raise
         except BaseException as error:
@@ -96,6 +100,18 @@ class Peers:
             raise
         # An aborted GPU runs on, with whatever was in its buffers.
         watchdog.check()
+
+    @contextmanager
+    def _alone(self, gloo: Gloo) -> Iterator[None]:
+        """Two threads' messages would be matched in whatever order each rank happened on."""
+        if not self._turn.acquire(blocking=False):
+            raise gloo.watchdog.fail(
+                f"two threads of rank {self.rank} used the group at once; call it from one thread"
+            )
+        try:
+            yield
+        finally:
+            self._turn.release()
 
     def _all_gather(self, arrays: Sequence[Array]) -> None:
         self.exchange(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import TypeAlias
 
 import numpy as np
@@ -47,10 +48,12 @@ class Plaintexts:
         if not (schedule.recurring or self._keep_all):
             return self._encode(schedule, basis, scale)
         key = schedule, basis, scale
-        batches = self._kept.pop(key, None) or list(self._encode(schedule, basis, scale))
+        batches = self._kept.get(key) or list(self._encode(schedule, basis, scale))
         self._kept[key] = batches
-        while sum(matrix_bytes(s, b) for s, b, _ in list(self._kept)) > self._budget:
-            self._kept.popitem(last=False)
+        with suppress(KeyError):  # Another thread has made room first.
+            self._kept.move_to_end(key)
+            while sum(matrix_bytes(s, b) for s, b, _ in list(self._kept)) > self._budget:
+                self._kept.popitem(last=False)
         return iter(batches)
 
     def encoder(self, schedule: Schedule, basis: Basis, scale: float) -> Encoder:

@@ -14,6 +14,7 @@ from fheaccel.core.errors import NoiseError
 from fheaccel.core.params import Params
 from fheaccel.core.radix import signed_digits
 from fheaccel.core.rlwe import Secret
+from fheaccel.core.wiping import wiping
 from fheaccel.schemes.evaluation.evaluator import Value
 from fheaccel.schemes.integers import slots
 
@@ -45,11 +46,12 @@ def decrypt(secret: Secret, x: Value, modulus: int) -> Array:
     return slots.from_coefficients(message, modulus, x.slots)
 
 
+@wiping
 def open_up(secret: Secret, x: Value, modulus: int) -> tuple[Array, float]:
     """The message's coefficients times its scale, and the bits by which the noise may grow."""
     chain, basis = secret.chain, secret.chain.basis(x.level.bits)
     phase = secret.decrypt(x.data, basis)
-    (small,) = native.sum_products(secret.ring, basis, [[Term(phase, modulus)]])
+    (small,) = native.sum_products(phase.ring, basis, [[Term(phase, modulus)]])
     residues = native.inverse_ntt(small).residues()
     scaled, share, place = np.zeros(residues.shape[1], np.int64), np.zeros(residues.shape[1]), 1
     for digit, prime in signed_digits(chain, basis, residues):
