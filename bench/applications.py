@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from bench.studies import REED, Study, Table, Workbench
 from fheaccel.accel import chip_file
 from fheaccel.models import published
 
-F1_WORKLOADS = ("lola-cifar", "lola-mnist", "lola-mnist-encrypted", "helr-step")
-# Where F1's section 7 has a benchmark start with more levels than it takes.
-F1_STARTS = {"helr-step": 16}
+F1_WORKLOADS = (
+    *("lola-cifar", "lola-mnist", "lola-mnist-encrypted", "helr-step", "lookup"),
+    *("bgv-bootstrap", "scalar-bootstrap"),
+)
 REED_WORKLOADS = (
     *("linreg-predict", "linreg-step", "logreg-predict", "logreg-step"),
     *("mlp-predict", "mlp-train"),
@@ -18,29 +19,25 @@ REED_WORKLOADS = (
 PRIML_WORKLOADS = ("helr-wide", "lola-cifar")
 
 
-def _times(
-    bench: Workbench, title: str, chip: str, names: Sequence[str], starts: Mapping[str, int]
-) -> Study:
+def _times(bench: Workbench, title: str, chip: str, names: Sequence[str]) -> Study:
+    table = chip_file.load(chip).parameters
+    assert table
     ours: Table = {}
     for name in names:
-        result = bench(name, chip, start=starts.get(name))
+        result = bench(name, chip)
         ours[name] = {"ms": 1e3 * result.seconds, "key switches": result.key_switches or 0}
-        if name in starts:
-            ours[name]["ms at the lowest levels"] = 1e3 * bench(name, chip).seconds
+        if not result.bootstraps:
+            ours[name]["ms on the fewest limbs"] = 1e3 * bench(name, chip, table.levels).seconds
     theirs = {name: {"ms": 1e3 * published.SECONDS[name, chip]} for name in names}
     return Study(title, "Times and counts", ours, theirs)
 
 
 def f1_applications(bench: Workbench) -> Study:
-    return _times(bench, "F1: whole programs (Table 3)", "f1", F1_WORKLOADS, F1_STARTS)
+    return _times(bench, "F1: whole programs (Table 3)", "f1", F1_WORKLOADS)
 
 
 def reed_applications(bench: Workbench) -> Study:
-    """Its programs are OpenFHE's, whose fresh ciphertexts have every level."""
-    table = chip_file.load(REED[0]).parameters
-    assert table
-    starts = {name: table.levels for name in REED_WORKLOADS if name != "mlp-train"}
-    return _times(bench, "REED: applications (Table 5)", REED[0], REED_WORKLOADS, starts)
+    return _times(bench, "REED: applications (Table 5)", REED[0], REED_WORKLOADS)
 
 
 def priml_applications(bench: Workbench) -> Study:

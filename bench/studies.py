@@ -44,12 +44,9 @@ class Workbench:
         name: str,
         levels: int | None = None,
         log_n: int | None = None,
-        start: int | None = None,
         **changes: Mapping[str, Any],
     ) -> Projection:
-        """With `start`, a program begins with so many levels, and not with the fewest it can."""
-        case = json.dumps([workload, name, levels, log_n, start, changes])
-        if case not in self._results:
+        if (case := json.dumps([workload, name, levels, log_n, changes])) not in self._results:
             chip = chip_file.load(name, changes)
             if workload in workloads.NAMES:
                 work = workloads.named(workload, chip, levels, log_n)
@@ -57,12 +54,7 @@ class Workbench:
                 packing = workload, programs.slots_for(workload, chip, log_n)
                 if packing not in self._programs:
                     self._programs[packing] = programs.named(*packing)
-                program = self._programs[packing]
-                work = (
-                    workloads.raised(program, workload, chip, start)
-                    if start
-                    else workloads.recompiled(program, workload, chip, levels, log_n)
-                )
+                work = programs.on_chip(self._programs[packing], workload, chip, levels, log_n)
             self._results[case] = projection.run(work, chip)
         return self._results[case]
 
@@ -79,7 +71,7 @@ def cinnamon_times(bench: Workbench) -> Study:
 
 def cinnamon_work(bench: Workbench) -> Study:
     rows = {}
-    for name in bench.workloads:
+    for name in *bench.workloads, "helr":
         result = bench(name, "cinnamon-4")
         refreshing = 1e3 * result.seconds_by_operation["bootstrap"]
         rows[name] = {

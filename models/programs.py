@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 
+from fheaccel.accel import chip_file, workloads
 from fheaccel.accel.chip import Chip
 from fheaccel.api.program import MOST_SLOTS, Program, compile, from_graph
 from fheaccel.compiler.graph import Graph
@@ -91,6 +92,15 @@ BY_SLOTS: dict[str, Callable[[int], Graph]] = {
 }
 NAMES = (*BY_NAME, *BY_SLOTS)
 
+# The limbs that a paper's programs start with, where they take fewer. F1's are in its section 7.
+# REED gives none, but its programs are OpenFHE's, whose fresh ciphertexts have all the limbs.
+_STARTS = {
+    "f1": {"lola-cifar": 8, "helr-step": 16, "lookup": 17},
+    "reed-1024x64": dict.fromkeys(
+        ("linreg-predict", "linreg-step", "logreg-predict", "logreg-step", "mlp-predict"), 30
+    ),
+}
+
 
 def slots_for(name: str, chip: Chip, log_n: int | None) -> int:
     """Those that `named` should fill on that chip."""
@@ -100,3 +110,13 @@ def slots_for(name: str, chip: Chip, log_n: int | None) -> int:
 
 def named(name: str, max_slots: int = MOST_SLOTS) -> Program:
     return from_graph(BY_SLOTS[name](max_slots)) if name in BY_SLOTS else BY_NAME[name]()
+
+
+def on_chip(
+    program: Program, name: str, chip: Chip, levels: int | None, log_n: int | None
+) -> workloads.Workload:
+    """A chip with a paper's parameters starts that paper's programs where it does, by default."""
+    for paper, starts in _STARTS.items():
+        if name in starts and not levels and chip.parameters == chip_file.load(paper).parameters:
+            return workloads.raised(program, name, chip, starts[name], log_n)
+    return workloads.recompiled(program, name, chip, levels, log_n)

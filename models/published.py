@@ -28,6 +28,9 @@ SECONDS |= {
     ("lola-mnist", "f1"): 0.17e-3,
     ("lola-mnist-encrypted", "f1"): 0.36e-3,
     ("helr-step", "f1"): 1.15e-3,
+    ("lookup", "f1"): 4.36e-3,
+    ("bgv-bootstrap", "f1"): 2.40e-3,
+    ("scalar-bootstrap", "f1"): 1.30e-3,
 }
 
 # REED's Table 5. Its network takes 920 s for about 7,000 iterations, and ours makes 10.

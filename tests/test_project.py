@@ -76,7 +76,7 @@ def test_areas_and_yields_are_the_papers():
 @pytest.mark.parametrize(
     "workload, chip",
     sorted(
-        {key for key in published.SECONDS if key[0] in workloads.NAMES}
+        {key for key in published.SECONDS if key[0] in workloads.NAMES and key[1] != "f1"}
         - {("keyswitch", "reed-512x128")}
     ),
 )

@@ -159,7 +159,20 @@ def test_a_workload_is_packed_for_the_chips_ring():
     report = run("project", "helr-step", "--chip", "f1")
     # Eight ciphertexts, each with two sums of 256 and four products; a conjugation and the mean.
     assert report["key_switches"] == 8 * (2 * 8 + 4) + 1 + 5
-    assert "N = 2^14" in report["parameters"] and "seconds" in report["paper"]
+    assert "N = 2^14" in report["parameters"]
+
+
+def test_a_papers_program_starts_where_the_paper_has_it(tmp_path):
+    (tmp_path / "own.toml").write_text("base = 'f1'")
+    assert "16 limbs" in run("project", "helr-step", "--chip", tmp_path / "own.toml")["parameters"]
+    lowest = run("project", "helr-step", "--chip", "f1", "--levels", 13)
+    assert "top 6 limbs" in lowest["parameters"] and "seconds" not in lowest["paper"]
+
+
+@pytest.mark.parametrize("workload", ["helr-step", "bgv-bootstrap", "scalar-bootstrap"])
+def test_f1s_programs_are_within_twice_its_times(workload):
+    report = run("project", workload, "--chip", "f1")
+    assert 0.5 < report["seconds"] / report["paper"]["seconds"] < 2
 
 
 @pytest.mark.skipif("FHEACCEL_DATA" not in os.environ, reason="FHEACCEL_DATA is not set")

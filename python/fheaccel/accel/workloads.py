@@ -164,10 +164,11 @@ def recompiled(
     return placed(name, params, placement, chip)
 
 
-def raised(program: Compiled, name: str, chip: Chip, levels: int) -> Workload:
+def raised(program: Compiled, name: str, chip: Chip, levels: int, log_n: int | None) -> Workload:
     """A program without bootstraps as the start of a longer one: its inputs have `levels` levels,
     and its results all that it does not take."""
-    params = _params(chip, levels - 1, None, lowest_levels=1, own=program.params)
+    log_n = _program_params(program, name, chip, levels, log_n).log_n
+    params = _params(chip, levels - 1, log_n, lowest_levels=1, own=program.params)
     _, placement = planning.plan(program._graph, params, ranks=chip.count)
     spare = params.depth - total_depth(program._graph)
     steps = tuple(replace(step, level=step.level + spare) for step in placement.steps)

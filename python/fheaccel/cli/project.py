@@ -134,7 +134,7 @@ def _workload(name: str, chip: Chip, levels: int | None, log_n: int | None) -> w
             f"there is no workload {name!r}; the nearest is {chip_file.nearest(name, _NAMES)!r}. "
             f"Give a saved program, or one of {', '.join(_NAMES)}"
         )
-    return workloads.recompiled(program, name, chip, levels, log_n)
+    return programs.on_chip(program, name, chip, levels, log_n)
 
 
 def _is_default(work: workloads.Workload, chip: Chip) -> bool:
