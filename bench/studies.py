@@ -71,7 +71,7 @@ def cinnamon_times(bench: Workbench) -> Study:
 
 def cinnamon_work(bench: Workbench) -> Study:
     rows = {}
-    for name in *bench.workloads, "helr":
+    for name in bench.workloads:
         result = bench(name, "cinnamon-4")
         refreshing = 1e3 * result.seconds_by_operation["bootstrap"]
         rows[name] = {
