@@ -56,3 +56,9 @@ def test_a_bad_table_names_its_row(rows, message, tmp_path):
         raise run("a", "--data", path).exception
     with pytest.raises(fa.FheError, match="--data"):
         raise run(path).exception
+
+
+def test_a_key_that_is_taken_for_the_header_is_not_just_absent(tmp_path):
+    (path := tmp_path / "table.csv").write_text("Austria,Vienna\nPeru,Lima")
+    with pytest.raises(fa.FheError, match=r"row 1: 'Austria' is read as a header"):
+        raise run("Austria", "--data", path).exception

@@ -1,5 +1,6 @@
 """The `fheaccel` command."""
 
+import io
 import sys
 
 import typer
@@ -31,6 +32,8 @@ app.add_typer(run, name="run")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A table's text may not fit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="fheaccel")
     except FheError as error:

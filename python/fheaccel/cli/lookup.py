@@ -72,8 +72,9 @@ def _prepare(queries: list[str], data: Path | None, key: str, value: str, ranks:
         raise InputError("--key and --value name the columns of a table; give it with --data")
     if data is None and (files := [each for each in queries if _is_table(each)]):
         raise InputError(f"{files[0]} is a file, not a key; give the table as --data {files[0]}")
-    entries = _load(data, key, value) if data else EXAMPLE
-    queries = [canonical(query) for query in queries] or [[*entries][-1]]
+    queries = [canonical(query) for query in queries]
+    entries = _load(data, key, value, queries) if data else EXAMPLE
+    queries = queries or [[*entries][-1]]
     layout = Layout.of(entries)
     messages.print(f"Compiling a search of {len(entries)} entries")
     program = layout.compile(len(queries), ranks)
@@ -85,10 +86,20 @@ def _is_table(query: str) -> bool:
     return query.lower().endswith((".csv", ".tsv", ".txt"))
 
 
-def _load(path: Path, key: str, value: str) -> dict[str, str]:
+def _load(path: Path, key: str, value: str, queries: list[str]) -> dict[str, str]:
     table = load_table(path)
     chosen = [table.find(name) if name else None for name in (key, value)]
     others = (column for column in range(len(table.header)) if column not in chosen)
     keys, values = (next(others) if column is None else column for column in chosen)
     messages.print(f"Keys are in {table.header[keys]!r}, and values in {table.header[values]!r}")
-    return entries_of(table, keys, values)
+    entries = entries_of(table, keys, values)
+    # Nothing tells a first row of text from a header, and "not found" would then be wrong.
+    absent = set(queries) - {"", *entries}
+    for row in filter(None, (table.heading, *table.skipped)):
+        for cell in row.cells[keys : keys + 1]:
+            if canonical(cell) in absent:
+                raise InputError(
+                    f"{path}, row {row.number}: {cell!r} is read as a header, a title or a total, "
+                    "not as a key; put a header above all the entries, and no total below them"
+                )
+    return entries
