@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from fheaccel.api.legend import Texts
 from fheaccel.core.arrays import Array
 from fheaccel.core.errors import CompileError, InputError
+from fheaccel.models import hub
 
 DEFAULT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MOST_TOKENS = 128
@@ -30,11 +32,7 @@ class Encoder:
     @staticmethod
     def load(name: str) -> Encoder:
         """With its sequence-classification head if it has one, and otherwise bare."""
-        import transformers
-
-        library: Any = transformers
-        library.logging.set_verbosity_error()
-        library.logging.disable_progress_bar()
+        library = hub.library()
         try:
             config = library.AutoConfig.from_pretrained(name)
             kinds = config.architectures or []
@@ -52,18 +50,14 @@ class Encoder:
             return Encoder(auto.from_pretrained(name).float().eval(), tokenizer)
         except CompileError:
             raise
-        except Exception as error:  # The hub, the network and each file format have their own.
-            reason = str(error).strip().partition("\n")[0].rstrip(".")
-            raise InputError(
-                f"cannot load the model {name!r} ({reason}); check its name and the network, or "
-                "give a folder that holds it"
-            ) from error
+        except Exception as error:
+            raise hub.load_error(name, error) from error
 
     @property
     def labels(self) -> list[str] | None:
         if not type(self.model).__name__.endswith("ForSequenceClassification"):
             return None
-        return [label for _, label in sorted(self.model.config.id2label.items())]
+        return hub.labels(self.model)
 
     @property
     def weights(self) -> list[Array]:
@@ -81,6 +75,15 @@ class Encoder:
             cure = "shorten it" + (f", or use {longest} tokens" if longest <= MOST_TOKENS else "")
             raise InputError(f"a text has {longest} tokens, and the program takes {tokens}; {cure}")
         return self._padded(ids, tokens)
+
+    def texts(self) -> Texts:
+        """The tokenizer, for a client that has only the tokenizers package."""
+        if not hasattr(self.tokenizer, "backend_tokenizer"):
+            raise CompileError(
+                "the model's tokenizer runs only in Python; give a model with a tokenizer.json"
+            )
+        stored = self.tokenizer.backend_tokenizer.to_str().encode()
+        return Texts(np.frombuffer(stored, np.uint8))
 
     def calibration_batch(self, tokens: int, own: Sequence[str] = ()) -> dict[str, Array]:
         """The same on every call, so the ranges found with it reveal nothing about an input.
@@ -107,17 +110,24 @@ class Encoder:
         return np.asarray(outputs[0].numpy())
 
     def _ids(self, texts: Sequence[str], **options: Any) -> list[list[int]]:
-        try:
-            encoded = [text.encode().decode() for text in texts]
-        except UnicodeError:
-            raise InputError("a text is not valid UTF-8; check the terminal's encoding") from None
-        return list(self.tokenizer(encoded, **options)["input_ids"])
+        return list(self.tokenizer(checked_texts(texts), **options)["input_ids"])
 
     def _padded(self, ids: Sequence[Sequence[int]], tokens: int) -> dict[str, Array]:
-        real = np.arange(tokens) < np.array([[len(row)] for row in ids])
-        padded = np.full(real.shape, self.tokenizer.pad_token_id or 0)
-        padded[real] = np.concatenate(ids)
-        return {"input_ids": padded, "attention_mask": real.astype(np.int64)}
+        return padded(ids, tokens, self.tokenizer.pad_token_id or 0)
+
+
+def checked_texts(texts: Sequence[str]) -> list[str]:
+    try:
+        return [text.encode().decode() for text in texts]
+    except UnicodeError:
+        raise InputError("a text is not valid UTF-8; check the terminal's encoding") from None
+
+
+def padded(ids: Sequence[Sequence[int]], tokens: int, padding_id: int) -> dict[str, Array]:
+    real = np.arange(tokens) < np.array([[len(row)] for row in ids])
+    rows = np.full(real.shape, padding_id)
+    rows[real] = np.concatenate(ids)
+    return {"input_ids": rows, "attention_mask": real.astype(np.int64)}
 
 
 def least_cosine(ours: Array, theirs: Array) -> float:

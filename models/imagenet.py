@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fheaccel.core.errors import InputError
-from fheaccel.models import images
+from fheaccel.api.legend import Pictures
+from fheaccel.models import hub, images
 
 SIDE = 224
 REPOSITORIES = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "microsoft/resnet-50"}
@@ -32,31 +32,56 @@ _MOSAICS = {7: 8, 4: 4, 2: 4, 1: 8}  # How many, by the tiles along a side.
 
 def load(name: str) -> Any:
     """One of REPOSITORIES, as a `transformers.ResNetForImageClassification`."""
-    import transformers
-
-    library: Any = transformers
-    library.logging.set_verbosity_error()
-    library.logging.disable_progress_bar()
+    library = hub.library()
     repository = REPOSITORIES[name]
     try:
         if name == "resnet18":
             return _resnet18(library, repository).eval()
         return library.ResNetForImageClassification.from_pretrained(repository).eval()
-    except Exception as error:  # The hub, the network and each file format have their own.
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
-        raise InputError(
-            f"cannot load the model {repository!r} ({reason}); check the network"
-        ) from error
+    except Exception as error:
+        raise hub.load_error(repository, error) from error
 
 
-def calibration_images() -> NDArray[np.uint8]:
-    """The sample photo, and mosaics of the small calibration images: N x 224 x 224 x 3."""
+def load_classifier(name: str) -> tuple[Any, Pictures] | None:
+    """Any model of the hub or of a folder, and how it takes photos, if it classifies them."""
+    library = hub.library()
+    short = next((key for key, repository in REPOSITORIES.items() if name in (key, repository)), "")
+    if short:
+        return load(short), images.as_imagenet(SIDE)
+    try:
+        kinds = library.AutoConfig.from_pretrained(name).architectures or []
+    except Exception:  # Loading it as a text encoder then says why.
+        return None
+    if not any(kind.endswith("ForImageClassification") for kind in kinds):
+        return None
+    try:
+        model = library.AutoModelForImageClassification.from_pretrained(name).float().eval()
+        return model, _pictures(library.ImageProcessingMixin.get_image_processor_dict(name)[0])
+    except Exception as error:
+        raise hub.load_error(name, error) from error
+
+
+def _pictures(processor: dict[str, Any]) -> Pictures:
+    size = processor.get("crop_size") or processor.get("size") or SIDE
+    usual = images.as_imagenet(min(size.values()) if isinstance(size, dict) else size)
+    mean, deviation = (
+        np.broadcast_to(processor.get("image_mean", usual.mean), 3),
+        np.broadcast_to(processor.get("image_std", usual.deviation), 3),
+    )
+    if not processor.get("do_normalize", True):
+        mean, deviation = np.zeros(3), np.ones(3)
+    gain = 255 * processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", 1) else 255
+    return Pictures(usual.side, *(tuple((x / gain).tolist()) for x in (mean, deviation)))
+
+
+def calibration_images(side: int = SIDE) -> NDArray[np.uint8]:
+    """The sample photo, and mosaics of the small calibration images: N x side x side x 3."""
     tiles, random = images.calibration_images(), np.random.RandomState(0)
-    found = [images.load_image(images.SAMPLE_PHOTO, SIDE)]
+    found = [images.load_image(images.SAMPLE_PHOTO, side)]
     for across, count in _MOSAICS.items():
         for chosen in np.resize(random.permutation(len(tiles)), (count, across, across)):
             mosaic = Image.fromarray(np.vstack([np.hstack(list(tiles[row])) for row in chosen]))
-            found.append(np.asarray(mosaic.resize((SIDE, SIDE), Image.Resampling.BICUBIC)))
+            found.append(np.asarray(mosaic.resize((side, side), Image.Resampling.BICUBIC)))
     return np.stack(found)
 
 

@@ -13,9 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, JpegImagePlugin, PngImagePlugin
 
+from fheaccel.api.legend import Pictures
 from fheaccel.core.errors import InputError
 
-from ._patterns import SIDE, generate
+from ._patterns import SIDE as SIDE
+from ._patterns import generate
 
 SAMPLE_PHOTO = Path(__file__).parent / "assets" / "cat.jpg"
 
@@ -74,6 +76,18 @@ def calibration_images() -> NDArray[np.uint8]:
     """
     with Image.open(SAMPLE_PHOTO) as photo:
         return generate(photo.convert("RGB"))
+
+
+def as_imagenet(side: int) -> Pictures:
+    """With ImageNet's statistics, which most networks take."""
+    return Pictures(side, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+
+
+def standardise(pixels: NDArray[np.uint8 | np.float32], pictures: Pictures) -> NDArray[np.float32]:
+    """N x side x side x 3 bytes as a network's input, N x 3 x side x side."""
+    mean, deviation = (np.array(x, np.float32) for x in (pictures.mean, pictures.deviation))
+    scaled = (pixels / np.float32(255) - mean) / deviation
+    return np.ascontiguousarray(scaled.transpose(0, 3, 1, 2), np.float32)
 
 
 def _decode(

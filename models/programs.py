@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 
 from fheaccel.accel import chip_file, workloads
 from fheaccel.accel.chip import Chip
 from fheaccel.api.program import MOST_SLOTS, Program, compile, from_graph
 from fheaccel.compiler.graph import Graph
-from fheaccel.core.errors import FheError
+from fheaccel.core.extras import require_packages
 from fheaccel.models import bert as encoders
 from fheaccel.models import descent, lola_encrypted, mlp, regression
 from fheaccel.models.lookup import Layout
@@ -19,7 +18,7 @@ from fheaccel.models.lookup import Layout
 
 def resnet20() -> Program:
     """On one CIFAR-10 image."""
-    _require("torch", "PIL")
+    require_packages("models", "torch", "PIL")
     from fheaccel.models import images, resnet
 
     model = resnet.load_weights(resnet.resnet20(), resnet.RESNET20_WEIGHTS)
@@ -28,7 +27,7 @@ def resnet20() -> Program:
 
 def _imagenet(name: str) -> Program:
     """On one image of 224 x 224."""
-    _require("torch", "transformers", "PIL")
+    require_packages("models", "torch", "transformers", "PIL")
     from fheaccel.models import imagenet, resnet
 
     calibration = resnet.normalise(imagenet.calibration_images(), imagenet.SIDE)
@@ -37,7 +36,7 @@ def _imagenet(name: str) -> Program:
 
 def bert() -> Program:
     """BERT-base, on 128 tokens."""
-    _require("torch", "transformers")
+    require_packages("models", "torch", "transformers")
     encoder = encoders.Encoder.load("google-bert/bert-base-uncased")
     return compile(encoder.model, encoder.calibration_batch(encoders.MOST_TOKENS))
 
@@ -49,19 +48,12 @@ def lookup() -> Program:
 
 
 def _lola(name: str, max_slots: int) -> Graph:
-    _require("torch", "PIL")
+    require_packages("models", "torch", "PIL")
     from fheaccel.models import lola
     from fheaccel.nn import lower
 
     network = lola.NETWORKS[name]
     return lower(network.load(None), network.calibration(), max_slots)
-
-
-def _require(*modules: str) -> None:
-    if missing := [name for name in modules if not find_spec(name)]:
-        raise FheError(
-            f'this model needs {" and ".join(missing)}; run pip install ".[models]" in the checkout'
-        )
 
 
 BY_NAME: dict[str, Callable[[], Program]] = {

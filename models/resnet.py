@@ -14,12 +14,11 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from fheaccel.core.errors import InputError
+from fheaccel.models.images import as_imagenet, standardise
 
 CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 RESNET20_WEIGHTS = Path(__file__).parent / "assets" / "resnet20-cifar10.safetensors"
 
-_MEAN = np.array([0.485, 0.456, 0.406], dtype=np.float32)
-_STD = np.array([0.229, 0.224, 0.225], dtype=np.float32)
 _TINY_EPS = 1e-3  # Keras's BatchNorm default, which MLPerf Tiny was trained with
 
 
@@ -109,8 +108,7 @@ def to_nchw(images: NDArray[np.uint8], side: int = 32) -> NDArray[np.float32]:
 
 def normalise(images: NDArray[np.uint8], side: int = 32) -> NDArray[np.float32]:
     """As `to_nchw`, but standardised by channel, for ResNet-20 and ImageNet's networks."""
-    x = (to_nchw(images, side) / np.float32(255) - _MEAN[:, None, None]) / _STD[:, None, None]
-    return x.astype(np.float32, copy=False)
+    return standardise(to_nchw(images, side).transpose(0, 2, 3, 1), as_imagenet(side))
 
 
 def stored_state(model: nn.Module) -> dict[str, Tensor]:

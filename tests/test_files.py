@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import stat
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 
 import fheaccel as fa
-from fheaccel.core import container
+from fheaccel.compiler import graph, transit
 from fheaccel.core.errors import FileError, InputError
 
 VALUES = np.array([0.5, -0.25j, 1.0])
@@ -25,7 +26,7 @@ def secret():
 @pytest.fixture
 def stored(tmp_path):
     def round_trip(obj):
-        path = tmp_path / "object"
+        path = tmp_path / type(obj).__name__
         fa.save(obj, path)
         loaded = fa.load(str(path))
         assert type(loaded) is type(obj) and repr(loaded) == repr(obj)
@@ -73,7 +74,7 @@ def test_another_process_computes_without_the_secret_or_torch(secret, tmp_path):
 
 
 def test_a_file_is_safetensors_of_plain_residues(secret, tmp_path):
-    x = secret.encrypt(VALUES)
+    x = secret.public_key().encrypt(VALUES)
     fa.save(x, tmp_path / "x")
     tensors = safetensors.numpy.load_file(tmp_path / "x")
     assert np.array_equal([tensors["0"], tensors["1"]], [half.residues() for half in x._value.data])
@@ -106,44 +107,89 @@ def test_a_key_file_that_shrinks_after_loading_is_an_error(secret, tmp_path):
         x * x
 
 
-def test_a_failed_save_leaves_the_old_file(secret, tmp_path, monkeypatch):
-    def full(descriptor):
-        raise OSError(28, "No space left on device")
+def test_a_secret_is_replaced_only_when_asked(secret, tmp_path):
+    path, other = tmp_path / "key", fa.SecretKey(secret.params)
+    fa.save(secret, path)
+    fa.save(secret, path)
+    (tmp_path / "link").symlink_to(path)
+    (tmp_path / "cut").write_bytes(path.read_bytes()[:300])
+    for obj, name in (other, "key"), (secret.params, "key"), (other, "link"), (other, "cut"):
+        with pytest.raises(FileError, match="holds a secret key"):
+            fa.save(obj, tmp_path / name)
+    assert fa.load(path)._secret_id == secret._secret_id
+    fa.save(other, path, overwrite=True)
+    assert fa.load(path)._secret_id == other._secret_id
 
+
+@pytest.mark.parametrize("has_nameless_files", [True, False])
+@pytest.mark.parametrize("fault", ["killed", "full"])
+def test_a_save_that_stops_leaves_the_old_file(secret, tmp_path, fault, has_nameless_files):
+    """A limit on a file's size stands in for the disk's, and kills unless its signal is ignored."""
+    script = f"""if True:
+        import os, resource, signal, fheaccel as fa
+        keys = fa.SecretKey(fa.load("file")).evaluation_keys()
+        if not {has_nameless_files}:
+            vars(os).pop("O_TMPFILE", None)
+        if {fault == "killed"}:
+            signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+        fa.save(keys, "file")
+    """
     fa.save(secret.params, tmp_path / "file")
-    monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(FileError, match="No space left"):
-        fa.save(secret.encrypt(VALUES), tmp_path / "file")
+    result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    if fault == "killed":
+        assert result.returncode == -signal.SIGXFSZ
+    else:
+        assert b"FileError: cannot write file: File too large" in result.stderr
     assert fa.load(tmp_path / "file") == secret.params
-    assert os.listdir(tmp_path) == ["file"]
+    if fault == "full" or (has_nameless_files and sys.platform == "linux"):
+        assert os.listdir(tmp_path) == ["file"]
 
 
-@pytest.mark.parametrize(
-    ("damage", "message"),
-    [
-        (lambda data: data[:-5] + bytes([data[-5] ^ 1]) + data[-4:], "fails its checksum"),
-        (lambda data: data.replace(b'length\\": 3', b'length\\": 2'), "fails its checksum"),
-        (lambda data: data[:-100], "cut short"),
-        (lambda data: b"", "cut short"),
-        (lambda data: data.replace(b'"version": "1"', b'"version": "2"'), "upgrade fheaccel"),
-        (lambda data: safetensors.numpy.save({"w": np.ones(3)}), "not an fheaccel file"),
-    ],
-)
-def test_damage_is_noticed(secret, tmp_path, damage, message):
-    path = tmp_path / "x"
-    fa.save(secret.encrypt(VALUES), path)
-    path.write_bytes(damage(path.read_bytes()))
-    with pytest.raises(FileError, match=message):
-        fa.load(path)
+@pytest.mark.slow
+def test_keys_of_over_2_gib_are_never_in_memory_twice(tmp_path):
+    script = """if True:
+        import os, sys, numpy as np, fheaccel as fa
+        from fheaccel.cli.common import peak_memory
+        if sys.argv[1] == "save":
+            secret = fa.SecretKey(fa.Params.ckks(24, digits=12))
+            fa.save(secret.evaluation_keys(range(1, 20)), "keys")
+            fa.save(secret, "secret")
+        else:
+            secret, keys = fa.load("secret"), fa.load("keys")
+            fa.save(keys, "keys")
+            x = secret.encrypt(np.arange(32), slots=32).to(fa.Context(fa.load("keys"), "cpu"))
+            assert round(secret.decrypt(x.rotate(19))[0]) == 19
+        print(peak_memory() / os.path.getsize("keys"))
+    """
+    saving, loading = (
+        float(subprocess.check_output([sys.executable, "-c", script, step], cwd=tmp_path))
+        for step in ("save", "load")
+    )
+    assert (tmp_path / "keys").stat().st_size > 2.2e9 and saving < 1.3 and loading < 0.5
+    (tmp_path / "keys").unlink()
 
 
-def test_a_file_can_name_only_the_formats_classes(secret, tmp_path):
-    fa.save(secret.params, tmp_path / "file")
-    contents = container.Reader(tmp_path / "file").contents
-    contents["object"] = {"type": "Path", "fields": {}}
-    container.write(tmp_path / "file", contents, {}, private=False)
-    with pytest.raises(FileError, match="malformed"):
-        fa.load(tmp_path / "file")
+@pytest.mark.parametrize("stride", [1, 2, 8])
+def test_inputs_and_results_travel_small(secret, tmp_path, monkeypatch, stride):
+    limb, params = 4 << 10, secret.params
+    top = len(params._chain.basis(params._levels[2].bits)) * limb
+    monkeypatch.setattr(transit, "_SMALL_INPUT_BYTES", top // stride)
+    x = np.linspace(-1, 1, 16)
+    program = fa.compile(lambda x: x**3, x, params=params)
+    operations = [step.node.operation for step in program._placement.steps]
+    assert [each.stride for each in operations if isinstance(each, graph.Expand)] == [stride][
+        : stride > 1
+    ]
+    client = fa.Client(program.spec, insecure=True)
+    fa.save(client.encrypt(x), tmp_path / "input")
+    server = fa.Server(program, client.evaluation_keys())
+    fa.save(server(fa.load(tmp_path / "input")), tmp_path / "result")
+    sizes = [(tmp_path / name).stat().st_size for name in ("input", "result")]
+    assert sizes[0] < top // stride + limb and sizes[1] < 7 * limb
+    errors = [y - x**3 for y in (client.decrypt(fa.load(tmp_path / "result")), program.simulate(x))]
+    assert 0 < np.abs(errors).max() < 1e-6
 
 
 def test_bad_paths_and_objects(secret, tmp_path):

@@ -2,8 +2,9 @@
 
 from fheaccel import accel, distributed
 from fheaccel.accel.profiling import Profile, profile
+from fheaccel.api.batch import EncryptedBatch
 from fheaccel.api.ciphertext import Ciphertext
-from fheaccel.api.client import Client, EncryptedBatch
+from fheaccel.api.client import Client
 from fheaccel.api.context import Context
 from fheaccel.api.files import load, save
 from fheaccel.api.gsw import GswCiphertext

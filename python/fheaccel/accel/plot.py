@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fheaccel.accel.report import Projection, format_si, printable
-from fheaccel.core.errors import FheError, InputError
+from fheaccel.core.errors import InputError
+from fheaccel.core.extras import require_packages
 from fheaccel.core.paths import replacing
 
 if TYPE_CHECKING:
@@ -23,8 +23,7 @@ _STYLE: Any = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "
 
 
 def check(path: Path) -> None:
-    if not find_spec("matplotlib"):
-        raise FheError('a plot needs Matplotlib; run pip install ".[plot]" in the checkout')
+    require_packages("plot", "matplotlib")
     if path.suffix.lower() not in _FORMATS:
         raise InputError(f"cannot plot to {path}; end its name in {', '.join(_FORMATS)}")
 

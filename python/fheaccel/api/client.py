@@ -1,58 +1,25 @@
-"""The client, who holds the secret, and the batches that it sends and receives."""
+"""The client, who holds the secret."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from fheaccel.api import origins
+from fheaccel.api.batch import EncryptedBatch
 from fheaccel.api.keyset import EvaluationKeys, require_same_secret
 from fheaccel.api.secret import SecretKey
 from fheaccel.api.spec import Spec
 from fheaccel.api.values import Progress, no_progress, require_type
-from fheaccel.compiler.executor import Ports
+from fheaccel.compiler import transit
 from fheaccel.core import devices, flooding, keys
 from fheaccel.core.arrays import Array
-from fheaccel.core.errors import MismatchError, ParameterError
-from fheaccel.core.params import Params
+from fheaccel.core.errors import ParameterError
 from fheaccel.core.shortage import survives_shortage
 from fheaccel.core.wiping import wiping
 from fheaccel.schemes.evaluation.evaluator import Value
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class EncryptedBatch:
-    """A program's inputs or its results, on their way between client and server."""
-
-    params: Params
-    _secret_id: str
-    _program_id: str
-    _samples: tuple[Ports, ...]  # For each run of the program, which may take several.
-    _is_result: bool
-    _count: int | None  # None for one sample without a batch dimension.
-
-    def __len__(self) -> int:
-        return self._count or 1
-
-    def __repr__(self) -> str:
-        return (
-            f"EncryptedBatch({'results' if self._is_result else 'inputs'} of {len(self)} samples)"
-        )
-
-    def _require(self, program_id: str, is_result: bool) -> None:
-        if self._program_id != program_id:
-            raise MismatchError(
-                "the batch belongs to another program; encrypt with a Client of this program's spec"
-            )
-        if self._is_result != is_result:
-            held, cure = (
-                ("results", "decrypt them")
-                if self._is_result
-                else ("inputs", "give them to the server")
-            )
-            raise MismatchError(f"the batch holds the program's {held}; {cure}")
 
 
 @survives_shortage
@@ -66,8 +33,9 @@ class Client:
         require_type(spec, Spec, "the argument of Client (program.spec)")
         if not (spec.params.secure or insecure is True):
             raise ParameterError(
-                f"the program has insecure parameters ({spec.params}); compile it without params, "
-                "or for a test pass insecure=True to Client"
+                f"the program{origins.cite(spec)} has insecure parameters ({spec.params}); "
+                "compile it without params, or for a test pass insecure=True to Client, or "
+                "--insecure to keygen"
             )
         self.spec = spec
         self._key = SecretKey(spec.params)
@@ -113,8 +81,10 @@ class Client:
         packed, count = spec._pack(inputs)
         samples = tuple(
             [
-                list(map(self._encrypt_slots, port[:, sample], levels))
-                for port, levels in zip(packed, spec._input_levels, strict=True)
+                list(map(self._encrypt_slots, port[:, sample], *forms))
+                for port, *forms in zip(
+                    packed, spec._input_levels, spec._input_strides, strict=True
+                )
             ]
             for sample in range(packed[0].shape[1])
         )
@@ -127,7 +97,12 @@ class Client:
         `SecretKey.decrypt`, in the outputs' own units."""
         flooding.check(flood, self.spec.params)
         require_type(results, EncryptedBatch, "the argument of decrypt")
-        results._require(self.spec._program_id, is_result=True)
+        spec, level = self.spec, transit.result_level(self.spec.params)
+        forms = [
+            [(level, port.slots * spec._width)] * len(port.nodes) * spec._copies
+            for port in spec._outputs
+        ]
+        results._require(spec._program_id, True, forms, spec._width * spec._copies)
         require_same_secret(results, self._key, "the results and this client")
         slots = [
             np.array([[self._key._decrypt_slots(x) for x in sample] for sample in port]).swapaxes(
@@ -140,5 +115,5 @@ class Client:
             return tuple(flooding.flooded(output, flood, ring) for output in outputs)
         return flooding.flooded(outputs, flood, ring)
 
-    def _encrypt_slots(self, slots: Array, index: int) -> Value:
-        return self._key._encrypt_slots(slots, self.spec.params._levels[index])
+    def _encrypt_slots(self, slots: Array, index: int, stride: int) -> Value:
+        return self._key._encrypt_slots(slots, self.spec.params._levels[index], stride)

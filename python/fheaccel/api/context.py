@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fheaccel.api import origins
 from fheaccel.api.engine import Engine
 from fheaccel.api.group import Group
 from fheaccel.api.keyset import EvaluationKeys, general_uses
@@ -42,8 +43,8 @@ class Context(Engine):
         peers, label, params = startup.peers, startup.label, startup.label.params
         if label._rotations is None:
             raise MismatchError(
-                "these keys serve only the program they were made for; give them to its Server, "
-                "or make general ones with SecretKey.evaluation_keys()"
+                f"these keys{origins.cite(label)} serve only the program they were made for; give "
+                "them to its Server, or make general ones with SecretKey.evaluation_keys()"
             )
         startup.require_ranks("call evaluation_keys")
         if keys is not None and not peers.others:

@@ -3,26 +3,58 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from fheaccel.api import records
-from fheaccel.core import container
-from fheaccel.core.paths import as_path
+from fheaccel.api import origins, records
+from fheaccel.api.client import Client
+from fheaccel.core import container, limits
+from fheaccel.core.errors import DeviceError, FileError
+from fheaccel.core.paths import SECRET_KINDS, as_path, stored_kind
 from fheaccel.core.shortage import survives_shortage
+from fheaccel.core.wiping import wiping
 
 
 @survives_shortage
-def save(obj: Any, path: str | os.PathLike[str]) -> None:
+def save(obj: Any, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
     """Writes any of the library's objects but a Context or a Server, whole or not at all.
 
-    A file that holds a secret key is readable by its owner alone.
+    A file that holds a secret key is readable by its owner alone, and is replaced by anything else
+    only with `overwrite`.
     """
-    contents, tensors = records.encode(obj, "save")
-    container.write(as_path(path), contents, tensors, private=records.holds_secret(obj))
+    target = as_path(path)
+    try:
+        encoded = records.encode(obj, "save")
+        container.write(target, *encoded, overwrite is True or _already_holds(target, obj))
+    except limits.Exceeded as error:
+        raise FileError(f"cannot write {path}: {error}; save something smaller") from None
 
 
 @survives_shortage
 def load(path: str | os.PathLike[str]) -> Any:
     """What `save` wrote. Evaluation keys are read as they are first used, and only in part by a
     rank that needs no more."""
-    return records.decode(container.Reader(as_path(path)))
+    return read(container.Reader(as_path(path)))
+
+
+def read(file: container.Reader) -> Any:
+    try:
+        obj = (wiping(records.decode) if file.kind in SECRET_KINDS else records.decode)(file)
+    except MemoryError:
+        raise DeviceError(
+            f"cannot load {file.path}: this process is out of memory; free some"
+        ) from None
+    if isinstance(obj, Client):
+        origins.note(obj._key, file.path)
+    return origins.note(obj, file.path)
+
+
+def _already_holds(path: Path, obj: Any) -> bool:
+    def identity(holder: Any) -> str:
+        return str((holder._key if isinstance(holder, Client) else holder)._secret_id)
+
+    if records.holds_secret(obj) and stored_kind(path) == type(obj).__name__:
+        with suppress(FileError):
+            return identity(load(path)) == identity(obj)
+    return False

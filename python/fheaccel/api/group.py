@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import os
-from importlib.util import find_spec
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from fheaccel.api import records
 from fheaccel.core.arrays import Array
 from fheaccel.core.errors import FheError, InputError, RankError
+from fheaccel.core.extras import require_packages
 from fheaccel.core.ranks.peers import Peers
 from fheaccel.core.shortage import survives_shortage
 
@@ -44,17 +45,18 @@ class Group:
         peers, call = self._peers, "broadcast"
         encoded = peers.together(call, lambda: _encode(obj) if self.rank == 0 else None)
         if encoded is not None:
-            contents, tensors = encoded
-            peers.gather(call, [contents, [(n, t.dtype, t.shape) for n, t in tensors.items()]])
+            kind, contents, tensors = encoded
+            layouts = [(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()]
+            peers.gather(call, [kind, contents, layouts])
             with peers.in_step():
                 for tensor in tensors.values() if peers.others else ():
                     array = np.array(tensor.make(), tensor.dtype, order="C")
                     peers.exchange([(peer, array) for peer in peers.others if array.size], [])
             return obj
-        contents, layouts = peers.gather(call, None)[0]
+        kind, contents, layouts = peers.gather(call, None)[0]
         arrays = {name: np.empty(shape, dtype) for name, dtype, shape in layouts}
         peers.exchange([], [(0, array) for array in arrays.values() if array.size])
-        return records.decode(_Received(contents, arrays))
+        return records.decode(_Received(kind, contents, arrays))
 
 
 def init(timeout: float = DEFAULT_TIMEOUT) -> Group:
@@ -84,8 +86,7 @@ def _join(timeout: float) -> Peers:
             "RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT do not describe a rank; start the "
             "program with torchrun, or unset WORLD_SIZE"
         ) from None
-    if not find_spec("torch"):
-        raise RankError('ranks talk through PyTorch; run pip install ".[models]" in the checkout')
+    require_packages("models", "torch")
     from fheaccel.core.ranks.gloo import Gloo  # Only here, since it needs PyTorch.
 
     return Peers(rank, size, Gloo(rank, size, master, timeout))
@@ -98,11 +99,14 @@ def _encode(obj: Any) -> records.Encoded:
 
 
 class _Received:
-    def __init__(self, contents: Any, arrays: dict[str, Array]) -> None:
-        self.contents, self._arrays = contents, arrays
+    def __init__(self, kind: str, contents: Any, arrays: dict[str, Array]) -> None:
+        self.kind, self.contents, self._arrays = kind, contents, arrays
 
-    def tensor(self, name: str, rows: list[int] | None = None) -> Array:
-        return self._arrays[name] if rows is None else self._arrays[name][rows]
+    def layout(self, name: str) -> tuple[str, tuple[int, ...]]:
+        return self._arrays[name].dtype.name, self._arrays[name].shape
+
+    def tensor(self, name: str, rows: Sequence[int] | None = None) -> Array:
+        return self._arrays[name] if rows is None else self._arrays[name][[*rows]]
 
     def damaged(self, cause: str) -> FheError:
         return RankError(f"rank 0's object is unusable: {cause}; install one release on every host")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Protocol
 
+from fheaccel.api import origins
 from fheaccel.compiler import graph, operations
 from fheaccel.core import keys
 from fheaccel.core.dataflows import Policy
@@ -42,15 +43,16 @@ class EvaluationKeys:
 
     def _label(self) -> EvaluationKeys:
         """What there is to know of the keys, without them."""
-        return EvaluationKeys(self.params, self._secret_id, {}, self._rotations, self._ranks)
+        label = EvaluationKeys(self.params, self._secret_id, {}, self._rotations, self._ranks)
+        return origins.note(label, origins.of(self))
 
     def _require(self, plan: keys.KeyPlan) -> None:
         for name, shape in plan.items():
             key = self._keys.get(name)
             if key is None or key.shape | shape != key.shape:
                 raise MissingKeyError(
-                    f"the keys lack {name!r}, which the program needs; make them with "
-                    "Client(program.spec).evaluation_keys()"
+                    f"the keys{origins.cite(self)} lack {name!r}, which the program needs; make "
+                    "them with Client(program.spec).evaluation_keys()"
                 )
 
     def _supply(self, plan: keys.KeyPlan) -> Iterator[tuple[str, keys.SwitchKey]]:
@@ -105,6 +107,9 @@ class _Keyed(Protocol):
 
 
 def require_same_secret(a: _Keyed, b: _Keyed, what: str) -> None:
+    if (a._secret_id, a.params) == (b._secret_id, b.params):
+        return
+    what += origins.cite(a, b)
     if a.params.scheme != b.params.scheme:
         schemes = " and ".join(each.params.scheme.upper() for each in (a, b))
         raise MismatchError(
@@ -115,5 +120,4 @@ def require_same_secret(a: _Keyed, b: _Keyed, what: str) -> None:
             f"{what} have different parameters ({a.params}; and {b.params}); make both from one "
             "secret key"
         )
-    if a._secret_id != b._secret_id:
-        raise MismatchError(f"{what} come from different secret keys; make both from one")
+    raise MismatchError(f"{what} come from different secret keys; make both from one")

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import numbers
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fheaccel.accel import workloads
 from fheaccel.accel.profiling import Profile
 from fheaccel.api import tracing
+from fheaccel.api.legend import Legend
 from fheaccel.api.spec import Spec
 from fheaccel.api.values import as_integer, as_ranks, require_type
-from fheaccel.compiler import planning, simulation
+from fheaccel.compiler import planning, simulation, transit
 from fheaccel.compiler.graph import Bootstrap, Graph
 from fheaccel.compiler.placement import Placement, total_depth
 from fheaccel.core import keys
@@ -44,6 +44,7 @@ class Program:
     _placement: Placement
     _batch: int  # In runs.
     _ranks: int
+    _legend: Legend = field(default_factory=Legend)
 
     @cached_property
     def spec(self) -> Spec:
@@ -56,6 +57,7 @@ class Program:
             self._program_id,
             inputs,
             levels,
+            transit.input_strides(self._placement),
             outputs,
             self._keys,
             self._graph.tokens,
@@ -63,6 +65,7 @@ class Program:
             self._peak_bytes(Policy(self._ranks, streams=False), 1, 0, least=True),
             self._placement.width,
             self._placement.copies,
+            self._legend,
         )
 
     @property
@@ -150,7 +153,7 @@ class Program:
 
 @survives_shortage
 def compile(
-    model: Callable[..., Any],
+    model: Any,
     calibration: Any,
     *,
     batch: int = 1,
@@ -158,7 +161,7 @@ def compile(
     params: Params | None = None,
     max_error: float | None = None,
 ) -> Program:
-    """Compiles a `torch.nn.Module`, or a function of ciphertexts, to run encrypted.
+    """Compiles a `torch.nn.Module`, its `torch.export`, or a function of ciphertexts.
 
     `calibration` is a batch of typical inputs, a tuple of batches for several inputs, or for a
     Hugging Face encoder its tokenizer's padded batch; it fixes shapes and ranges.
@@ -177,7 +180,7 @@ def compile(
         require_type(params, Params, "params")
     max_slots = params.slots if params else MOST_SLOTS
     torch = sys.modules.get("torch")
-    if torch is not None and isinstance(model, torch.nn.Module):
+    if torch is not None and isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
         if params and params.plain_modulus:
             raise CompileError(
                 f"a module computes with fractions, which {params.scheme.upper()} cannot; use "
@@ -197,6 +200,7 @@ def from_graph(
     graph: Graph, params: Params | None = None, batch: int = 1, ranks: int = 1
 ) -> Program:
     params, placement = planning.plan(graph, params, batch, ranks)
+    placement = transit.thin_inputs(placement, params)
     # By its contents, so that ranks which each compile the model have the same program.
     program_id = digest([params, graph.inputs, graph.outputs, graph.tokens, placement])
     runs = -(-batch // placement.samples)

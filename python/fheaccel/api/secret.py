@@ -144,9 +144,12 @@ class SecretKey:
         require_same_secret(ciphertext, self, "the ciphertext and this key")
         return ciphertext._whole()._value
 
-    def _encrypt_slots(self, slots: Array, level: Level) -> Value:
-        pair = self._secret.encrypt_plaintext(_encode(self.params, self._secret.ring, slots, level))
-        return Value(pair, level, len(slots), noise.FRESH)
+    def _encrypt_slots(self, slots: Array, level: Level, stride: int = 1) -> Value:
+        """Expanding a ciphertext that has a stride multiplies its values by that."""
+        plaintext = _encode(self.params, self._secret.ring, slots / stride, level)
+        return Value(
+            self._secret.encrypt_plaintext(plaintext, stride), level, len(slots), noise.FRESH
+        )
 
     @wiping
     def _decrypt_slots(self, x: Value) -> Array:

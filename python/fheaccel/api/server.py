@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 
-from fheaccel.api.client import EncryptedBatch
+from fheaccel.api import origins
+from fheaccel.api.batch import EncryptedBatch
 from fheaccel.api.engine import Engine
 from fheaccel.api.group import Group
 from fheaccel.api.keyset import EvaluationKeys, require_same_secret
@@ -14,6 +15,7 @@ from fheaccel.api.program import Program
 from fheaccel.api.snapshot import Snapshot
 from fheaccel.api.startup import MAKE_ONCE, Startup, everywhere, require_on_rank_0, resolve_group
 from fheaccel.api.values import Progress, no_progress
+from fheaccel.compiler import transit
 from fheaccel.compiler.executor import Execution, Ports, execute
 from fheaccel.core import teams
 from fheaccel.core.dataflows import AUTO
@@ -58,8 +60,8 @@ class Server(Engine):
         program, policy = self._program, startup.policy
         if startup.label.params != program.params:
             raise MismatchError(
-                "the keys and the program have different parameters; make them with "
-                "Client(program.spec).evaluation_keys()"
+                f"the keys and the program{origins.cite(keys, program)} have different parameters; "
+                "make them with Client(program.spec).evaluation_keys()"
             )
         startup.require_ranks("compile the program, and make its keys,")
 
@@ -126,7 +128,7 @@ class Server(Engine):
                 whole = iter(self._gather([(x, t) for ports, t in held for p in ports for x in p]))
                 results += [[[next(whole) for _ in port] for port in ports] for ports, _ in held]
         report(1.0, "done")
-        return replace(inputs, _samples=tuple(results), _is_result=True)
+        return _answer(inputs, results)
 
     def _resume(
         self,
@@ -166,14 +168,13 @@ class Server(Engine):
                 result = [self._gather([(x, team) for x in port]) for port in ports]
                 keep(state := replace(blank, results=(*state.results, result)))
         progress(1.0, "done")
-        return replace(inputs, _samples=state.results, _is_result=True)
+        return _answer(inputs, state.results)
 
     def _agreed(self, own: EncryptedBatch | None) -> EncryptedBatch:
         def check() -> None:
             require_on_rank_0(self._group, own, EncryptedBatch, "a server's input (client.encrypt)")
             if own is not None:
-                own._require(self._program._program_id, is_result=False)
-                require_same_secret(own, self._label, "the inputs and the server's keys")
+                check_inputs(own, self._program, self._label)
 
         call = "a Server"
         self._peers.together(call, check)
@@ -181,3 +182,16 @@ class Server(Engine):
             self._peers.agree(call, {"inputs": own and digest(own)}, MAKE_ONCE)
         inputs: EncryptedBatch = everywhere(self._group, call, own)
         return inputs
+
+
+def check_inputs(inputs: EncryptedBatch, program: Program, keys: EvaluationKeys) -> None:
+    placement, levels = program._placement, program.params._levels
+    steps = ([placement.steps[i] for i in port] for port in placement.inputs)
+    forms = [[(levels[step.level], step.node.slots) for step in port] for port in steps]
+    inputs._require(program._program_id, False, forms, placement.samples)
+    require_same_secret(inputs, keys, "the inputs and the server's keys")
+
+
+def _answer(inputs: EncryptedBatch, results: Sequence[Ports]) -> EncryptedBatch:
+    runs = ([[transit.trimmed(x, inputs.params) for x in port] for port in run] for run in results)
+    return replace(inputs, _samples=tuple(runs), _is_result=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fheaccel.api.legend import Legend
 from fheaccel.compiler import sharing
 from fheaccel.compiler.graph import Port
 from fheaccel.compiler.token_input import TokenInput
@@ -28,6 +29,7 @@ class Spec:
     _program_id: str
     _inputs: tuple[Port, ...]
     _input_levels: tuple[tuple[int, ...], ...]
+    _input_strides: tuple[tuple[int, ...], ...]
     _outputs: tuple[Port, ...]
     _keys: keys.KeyPlan
     _tokens: TokenInput | None
@@ -35,6 +37,7 @@ class Spec:
     _peak_bytes: int
     _width: int
     _copies: int
+    _legend: Legend
 
     def __repr__(self) -> str:
         shapes = (

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from fheaccel.api import origins
 from fheaccel.api.group import Group
 from fheaccel.api.keyset import EvaluationKeys
 from fheaccel.api.values import require_type
 from fheaccel.core import dataflows, devices, keys
 from fheaccel.core.dataflows import Policy
+from fheaccel.core.digest import digest
 from fheaccel.core.errors import MismatchError
 from fheaccel.core.ranks import scatter, seating
 from fheaccel.core.ranks.peers import Peers
@@ -59,7 +61,7 @@ class Startup:
         self.peers.together(call, check)
         self.peers.agree(call, {"dataflows": keyswitch}, "give them all the same keyswitch")
         self.peers.agree(call, {"kernels": kernels}, "give them all the same kernels")
-        facts = {"parameters": own and own.params._fingerprint, "keys": own and own._fingerprint}
+        facts = {"parameters": own and digest(own.params), "keys": own and own._fingerprint}
         self.peers.agree(call, facts, MAKE_ONCE)
         self.label: EvaluationKeys = everywhere(group, call, own and own._label())
         self.policy = Policy(group.size, keyswitch)
@@ -68,9 +70,10 @@ class Startup:
         made_for, policy = self.label._ranks, self.policy
         if policy.may_aggregate and made_for != policy.ranks:
             raise MismatchError(
-                f"the keys were made for {made_for} rank{'s' * (made_for > 1)}, and "
-                f"keyswitch={policy.keyswitch!r} needs them for this group's {policy.ranks}; "
-                f"{remake} with ranks={policy.ranks}, or choose keyswitch='input-broadcast'"
+                f"the keys{origins.cite(self.label)} were made for {made_for} "
+                f"rank{'s' * (made_for > 1)}, and keyswitch={policy.keyswitch!r} needs them for "
+                f"this group's {policy.ranks}; {remake} with ranks={policy.ranks}, or choose "
+                "keyswitch='input-broadcast'"
             )
 
     def evaluator(self, seat: seating.Seat, shares: Sequence[keys.KeyPlan]) -> EncryptedEvaluator:

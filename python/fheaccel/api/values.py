@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from fheaccel.api import origins
+from fheaccel.core import limits
 from fheaccel.core.arrays import Array, as_numbers, as_residues
 from fheaccel.core.errors import InputError, RangeError
-
-_MAX_RANKS = 1024
 
 # Called with the fraction that is done, and the name of what is under way.
 Progress: TypeAlias = Callable[[float, str], None]
@@ -53,11 +53,13 @@ def as_integer(value: Any, what: str) -> int:
 
 
 def as_ranks(value: Any) -> int:
-    if not 1 <= as_integer(value, "ranks") <= _MAX_RANKS:
-        raise InputError(f"ranks is {value}; use a whole number from 1 to {_MAX_RANKS}")
+    if not 1 <= as_integer(value, "ranks") <= limits.RANKS.most:
+        raise InputError(f"ranks is {value}; use a whole number from 1 to {limits.RANKS.most}")
     return int(value)
 
 
 def require_type(value: Any, kind: type, what: str) -> None:
     if not isinstance(value, kind):
-        raise InputError(f"{what} must be {kind.__name__}, not {type(value).__name__}")
+        raise InputError(
+            f"{what} must be {kind.__name__}, not {type(value).__name__}{origins.cite(value)}"
+        )

@@ -5,7 +5,21 @@ import sys
 
 import typer
 
-from fheaccel.cli import bert, info, lenet, lola, lookup, project, resnet, training, tune
+from fheaccel.cli import (
+    bert,
+    client,
+    compiling,
+    info,
+    inspection,
+    lenet,
+    lola,
+    lookup,
+    project,
+    resnet,
+    server,
+    training,
+    tune,
+)
 from fheaccel.core.errors import FheError
 
 app = typer.Typer(
@@ -15,6 +29,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(info.info)
+app.command("compile")(compiling.compile_model)
+app.command()(client.keygen)
+app.command()(client.encrypt)
+app.command("eval")(server.evaluate)
+app.command()(client.decrypt)
+app.command()(inspection.inspect)
 app.command()(project.project)
 app.command()(tune.tune)
 run = typer.Typer(help="Run a model encrypted, beside PyTorch.", no_args_is_help=True)

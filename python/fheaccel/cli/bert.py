@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from importlib.util import find_spec
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,7 +21,7 @@ from fheaccel.core.arrays import Array
 from fheaccel.core.dataflows import AUTO
 from fheaccel.core.devices import DEFAULT_KERNELS
 from fheaccel.core.digest import digest
-from fheaccel.core.errors import FheError
+from fheaccel.core.extras import require_packages
 from fheaccel.models import bert as encoders
 from fheaccel.models.texts import load_texts
 
@@ -77,6 +77,13 @@ def bert(
         _report(task, job.run(task.program, task.batch, task.checkpoint), as_json)
 
 
+def compile_encoder(
+    name: str, encoder: encoders.Encoder, tokens: int, own: list[str], batch: int, ranks: int
+) -> Program:
+    messages.print(f"Compiling {name} for {tokens} tokens")
+    return compile(encoder.model, encoder.calibration_batch(tokens, own), batch=batch, ranks=ranks)
+
+
 def _prepare(
     texts: list[str],
     name: str,
@@ -85,10 +92,7 @@ def _prepare(
     folder: Path | None,
     ranks: int,
 ) -> _Task:
-    if not (find_spec("torch") and find_spec("transformers")):
-        raise FheError(
-            'this needs PyTorch and Transformers; run pip install ".[models]" in the checkout'
-        )
+    require_packages("models", "torch", "transformers")
     own = load_texts(calibration) if calibration else []
     encoder = encoders.Encoder.load(name)
     batch = encoder.tokenise(texts, tokens)
@@ -99,10 +103,7 @@ def _prepare(
         digests = {part: digest(value) for part, value in job.items()}
         checkpoint = Checkpoint(folder, digests | {"tokens": count, "ranks": ranks})
 
-    def make() -> Program:
-        messages.print(f"Compiling {name} for {count} tokens")
-        return compile(encoder.model, encoder.calibration_batch(count, own), ranks=ranks)
-
+    make = partial(compile_encoder, name, encoder, count, own, 1, ranks)
     program = checkpoint.recall("program", make) if checkpoint else make()
     messages.print(str(program))
     # An input outside the calibrated ranges is found now, not after minutes of evaluation.

@@ -1,4 +1,4 @@
-"""Runs a program encrypted, playing both parties. Rank 0 is the client."""
+"""Runs a program on the ranks, as its server or as both parties. Rank 0 is then the client."""
 
 import time
 from collections.abc import Callable
@@ -41,7 +41,7 @@ class Job:
     ) -> None:
         """Refuses bad options before any long work."""
         self.group, self._options = group, (device, threads)
-        self._keyswitch, self._kernels = keyswitch, kernels
+        self.keyswitch, self._kernels = keyswitch, kernels
         group._peers.together("run", lambda: dataflows.check_keyswitch(keyswitch))
         group._peers.together("run", lambda: devices.check_kernels(kernels))
         if devices.parse_device(device)[0] == "auto":
@@ -62,7 +62,7 @@ class Job:
                 keys = recall("keys", lambda: client.evaluation_keys(progress=progress))
             else:
                 keys = client._keys_on_demand(progress, self._options[0])
-            server = self._server(program, keys)
+            server = self.server(program, keys)
         del keys
         key_seconds = time.perf_counter() - start
 
@@ -74,35 +74,35 @@ class Job:
             else:
                 answer = server(encrypted, progress=progress)
         times = {"seconds": time.perf_counter() - start, "key_seconds": key_seconds}
-        figures = times | self._figures(server) | _describe(program)
+        figures = times | self.figures(server) | _describe(program)
         return Outcome(client.decrypt(answer), figures)
 
     def assist(self, with_checkpoint: bool = False) -> None:
-        server = self._server(None, None)
+        server = self.server(None, None)
         if with_checkpoint:
             server._resume(None, no_progress, None, lambda _: None)
         else:
             server(None)
-        self._figures(server)
+        self.figures(server)
 
-    def _server(self, program: Program | None, keys: Any) -> Server:
+    def server(self, program: Program | None, keys: Any) -> Server:
         return Server(
             program,
             keys,
             *self._options,
             group=self.group,
-            keyswitch=self._keyswitch,
+            keyswitch=self.keyswitch,
             kernels=self._kernels,
         )
 
-    def _figures(self, server: Server) -> dict[str, Any]:
+    def figures(self, server: Server) -> dict[str, Any]:
         own = [server.device, common.peak_memory()]
         used, peaks = zip(*self.group._peers.gather("run", own), strict=True)
         return {
             "peak_bytes": sum(peaks),
             "device": ", ".join(dict.fromkeys(used)),
             "ranks": self.group.size,
-            "keyswitch": self._keyswitch,
+            "keyswitch": self.keyswitch,
             "kernels": self._kernels,
             "traffic": server._traffic(),
         }

@@ -2,7 +2,6 @@
 
 import json
 import time
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,7 +15,8 @@ from fheaccel.cli import common, tune
 from fheaccel.cli.common import messages, progress_bar, results
 from fheaccel.core import devices
 from fheaccel.core.arrays import Array
-from fheaccel.core.errors import FheError, InputError
+from fheaccel.core.errors import InputError
+from fheaccel.core.extras import require_packages
 from fheaccel.models import digits, lenet
 
 _DEFAULT_COUNT = 20
@@ -107,8 +107,7 @@ def _read(files: list[Path] | None, count: int) -> tuple[list[str], Array]:
         if path.suffix.lower() == ".npz":
             numbered = list(enumerate(digits.load_npz(path).images))[-count:]
             found += [(f"{path}[{index}]", image) for index, image in numbered]
-        elif find_spec("PIL"):
-            found.append((str(path), digits.load_image(path)))
         else:
-            raise FheError('an image needs Pillow; run pip install ".[models]" in the checkout')
+            require_packages("client", "PIL")
+            found.append((str(path), digits.load_image(path)))
     return [name for name, _ in found], np.stack([image for _, image in found])

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,7 +20,8 @@ from fheaccel.cli.job import Job
 from fheaccel.core.arrays import Array
 from fheaccel.core.dataflows import AUTO
 from fheaccel.core.devices import DEFAULT_KERNELS
-from fheaccel.core.errors import FheError, InputError
+from fheaccel.core.errors import InputError
+from fheaccel.core.extras import require_packages
 from fheaccel.models import digits, lola_encrypted
 
 # The smallest ring that is secure at these networks' depth is also the fastest.
@@ -95,8 +95,7 @@ def _prepare(
 ) -> _Task:
     if count < 1:
         raise InputError(f"--count is {count}; use a whole number from 1")
-    if not (find_spec("torch") and find_spec("PIL")):
-        raise FheError('this needs PyTorch and Pillow; run pip install ".[models]" in the checkout')
+    require_packages("models", "torch", "PIL")
     # Only here, so that the other commands start quickly and work without PyTorch.
     import torch
 

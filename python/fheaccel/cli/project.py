@@ -17,7 +17,8 @@ from fheaccel.accel.dump import Dump
 from fheaccel.accel.report import Projection, format_si
 from fheaccel.cli import common
 from fheaccel.cli.common import messages, progress_bar, results
-from fheaccel.core.errors import FileError, InputError
+from fheaccel.cli.stored import check_output
+from fheaccel.core.errors import InputError
 from fheaccel.core.paths import replacing
 from fheaccel.models import layer_shapes, lenet, programs, published
 
@@ -64,7 +65,7 @@ def project(
     if dump and os.path.isdir(dump):
         dump /= "streams.txt"
     for path in filter(None, (plot, dump)):
-        _check_output(path, [workload, chip])
+        check_output(path, None, True, [Path(workload), Path(chip)])
     if plot and dump and os.path.realpath(plot) == os.path.realpath(dump):
         raise InputError(f"--plot and --dump both name {plot}; give each a file")
     target = projection.find_chip(chip, threads)
@@ -104,16 +105,6 @@ def _show(result: Projection, paper: dict[str, float], as_json: bool, plot: Path
         results.print(_beside(result, paper))
     if plot:
         plots.timeline(result, plot)
-
-
-def _check_output(path: Path, inputs: list[str]) -> None:
-    """Before any long work."""
-    if not os.path.isdir(path.parent):
-        raise FileError(f"cannot write {path}: there is no folder {path.parent}; make it first")
-    if any(
-        os.path.realpath(path) == os.path.realpath(each) for each in inputs if os.path.isfile(each)
-    ):
-        raise FileError(f"cannot write {path}: it is one of the inputs; name another")
 
 
 def _workload(name: str, chip: Chip, levels: int | None, log_n: int | None) -> workloads.Workload:

@@ -1,11 +1,10 @@
 """`fheaccel run resnet20`: images classified encrypted, beside PyTorch."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
@@ -14,13 +13,15 @@ from rich.text import Text
 
 from fheaccel import Program, compile, distributed
 from fheaccel.api.group import DEFAULT_TIMEOUT
+from fheaccel.api.legend import Legend
 from fheaccel.cli import common
 from fheaccel.cli.common import messages, results
 from fheaccel.cli.job import Job, Outcome
 from fheaccel.core.arrays import Array
 from fheaccel.core.dataflows import AUTO
 from fheaccel.core.devices import DEFAULT_KERNELS
-from fheaccel.core.errors import CompileError, FheError
+from fheaccel.core.errors import CompileError
+from fheaccel.core.extras import require_packages
 
 DEFAULT_ERROR = 0.05
 _TOP_CLASSES = 3
@@ -81,37 +82,49 @@ def _prepare(
     max_error: float | None,
     ranks: int,
 ) -> _Task:
-    if not (find_spec("torch") and find_spec("PIL")):
-        raise FheError('this needs PyTorch and Pillow; run pip install ".[models]" in the checkout')
+    require_packages("models", "torch", "PIL")
     # Only here, so that the other commands start quickly and work without PyTorch.
     from fheaccel.models import images as pictures
 
     paths = images or [pictures.SAMPLE_PHOTO]
     pixels = np.stack([pictures.load_image(path) for path in paths])
-    own = [pictures.load_folder(calibration)] if calibration else []
+    model, program = compile_resnet20(weights, calibration, max_error, len(paths), ranks)
+    messages.print(str(program))
 
     import torch
 
     from fheaccel.models import resnet
 
-    model = resnet.load_weights(resnet.resnet20(), weights or resnet.RESNET20_WEIGHTS)
     inputs = resnet.normalise(pixels)
     with torch.no_grad():
         expected = model(torch.from_numpy(inputs)).numpy()
+    # An input outside the calibrated ranges is found now, not after minutes of evaluation.
+    program.simulate(inputs)
+    return _Task(program, paths, inputs, expected, resnet.CLASSES)
 
+
+def compile_resnet20(
+    weights: Path | None, calibration: Path | None, max_error: float | None, batch: int, ranks: int
+) -> tuple[Any, Program]:
+    """With PyTorch's model."""
+    require_packages("models", "torch", "PIL")
+    from fheaccel.models import images
+
+    own = [images.load_folder(calibration)] if calibration else []
+
+    from fheaccel.models import resnet
+
+    model = resnet.load_weights(resnet.resnet20(), weights or resnet.RESNET20_WEIGHTS)
     messages.print("Compiling ResNet-20")
-    samples = resnet.normalise(np.concatenate([pictures.calibration_images(), *own]))
-    make = partial(compile, model, samples, batch=len(paths), ranks=ranks)
+    samples = resnet.normalise(np.concatenate([images.calibration_images(), *own]))
+    make = partial(compile, model, samples, batch=batch, ranks=ranks)
     try:
         program = make(max_error=DEFAULT_ERROR if max_error is None else max_error or None)
     except CompileError:
         if max_error is not None:
             raise
         program = make()
-    messages.print(str(program))
-    # An input outside the calibrated ranges is found now, not after minutes of evaluation.
-    program.simulate(inputs)
-    return _Task(program, paths, inputs, expected, resnet.CLASSES)
+    return model, replace(program, _legend=Legend(images.as_imagenet(images.SIDE), resnet.CLASSES))
 
 
 def _report(task: _Task, outcome: Outcome, as_json: bool) -> None:

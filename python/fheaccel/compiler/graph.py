@@ -19,6 +19,13 @@ class Input:
 
 
 @dataclass(frozen=True, eq=False)
+class Expand:
+    """Completes an input of which one coefficient in `stride` was sent. Only transit writes it."""
+
+    stride: int
+
+
+@dataclass(frozen=True, eq=False)
 class Add:
     """The sum of any number of inputs and a constant. Takes no level."""
 
@@ -91,6 +98,7 @@ class Bootstrap:
 
 Operation: TypeAlias = (
     Input
+    | Expand
     | Add
     | Scale
     | Multiply

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -56,6 +58,14 @@ def run(ev: Evaluator, operation: graph.Operation, inputs: Sequence[Value], leve
     match operation:
         case graph.Add(constant):
             return ev.combine(Combination((), [(y, 1.0) for y in (x, *others)], constant), output)
+        case graph.Expand(stride):
+            if isinstance(ev, Simulator):
+                deviation = ev.switching_noise(output, x.slots) * stride / math.sqrt(3)
+                return replace(x, data=ev.perturb(x.data, deviation))
+            slots = ev.params.slots
+            return replace(
+                ev.add_rotations(replace(x, slots=slots), slots // stride), slots=x.slots
+            )
         case graph.Multiply():
             return ev.combine(Combination([(x, others[0])]), output)
         case graph.Rotate() | graph.Conjugate():

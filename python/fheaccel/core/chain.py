@@ -99,9 +99,14 @@ class Chain:
         return math.log2(math.prod(self.small + self.main + self.special))
 
     def basis(self, bits: int) -> Basis:
+        assert self.has_level(bits), f"no level of {bits} bits"
         main, small = prime_counts(bits)
-        assert 0 <= main <= len(self.main) and small <= len(self.small), f"no level of {bits} bits"
         return tuple(range(len(self.small) - small, len(self.small) + main))
+
+    def has_level(self, bits: int) -> bool:
+        main, small = prime_counts(bits)
+        is_size = bits > 0 and bits % 5 == 0
+        return is_size and 0 <= main <= len(self.main) and small <= len(self.small)
 
     def special_basis(self, count: int) -> Basis:
         first = len(self.small) + len(self.main)
@@ -182,6 +187,9 @@ class PrefixChain(Chain):
     def basis(self, bits: int) -> Basis:
         return tuple(range(math.ceil(bits / MAIN_BITS)))
 
+    def has_level(self, bits: int) -> bool:
+        return 0 < bits <= MAIN_BITS * len(self.main)
+
 
 @dataclass(frozen=True)
 class SplitChain(PrefixChain):
@@ -230,8 +238,14 @@ def _decompose(chain: Chain, basis: Basis, ranks: int) -> Decomposition:
 
 @cache
 def is_prime(number: int) -> bool:
-    """Of an odd number."""
-    return all(number % divisor for divisor in range(3, math.isqrt(number) + 1, 2))
+    """Miller and Rabin's test, with bases that make it exact for odd numbers from 3 to 2^41."""
+    twos = ((number - 1) & (1 - number)).bit_length() - 1
+
+    def passes(base: int) -> bool:
+        root = pow(base, number >> twos, number)
+        return root == 1 or any(pow(root, 1 << i, number) == number - 1 for i in range(twos))
+
+    return all(passes(base) for base in (2, 3, 5, 7, 11, 13) if base < number)
 
 
 def primes_from(start: int, step: int, avoided: int = 0) -> Iterator[int]:

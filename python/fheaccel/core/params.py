@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 import numbers
-from dataclasses import KW_ONLY, astuple, dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from fheaccel.core import bootstrap_levels, integer_levels
 from fheaccel.core.bootstrap_levels import BootstrapSizes
@@ -31,7 +30,7 @@ MAX_DEPTH = 64
 # An overflow wraps around, and decryption sees it unless it lands within max_value again. That is
 # likeliest for a constant vector, which is a single coefficient: about one in 2^11.
 _GUARD_BITS = 12
-_MAX_MESSAGE_BITS = 85
+MAX_MESSAGE_BITS = 85
 _MAX_HEADROOM = 40
 
 
@@ -68,7 +67,7 @@ class Params:
         """
         depth = _whole_number("depth", depth, range(MAX_DEPTH + 1))
         scale_bits = _whole_number("scale_bits", scale_bits, SCALE_BITS)
-        largest = 2.0 ** (_MAX_MESSAGE_BITS - scale_bits)
+        largest = 2.0 ** (MAX_MESSAGE_BITS - scale_bits)
         if not (isinstance(max_value, numbers.Real) and 0 < max_value <= largest):
             raise ParameterError(
                 f"max_value is {max_value!r}; at scale_bits={scale_bits} it must be above 0 and at "
@@ -183,10 +182,6 @@ class Params:
     def _limits_noise(self) -> bool:
         return True
 
-    @cached_property
-    def _fingerprint(self) -> str:
-        return hashlib.sha256(repr(astuple(self)).encode()).hexdigest()[:32]
-
 
 def _integer_params(
     scheme: str,
@@ -235,19 +230,17 @@ def _lowest_bits(depth: int, scale_bits: int, message_bits: float, bootstrap: bo
     return cheapest_lowest(message_bits + _GUARD_BITS, scale_bits, depth)
 
 
+def ckks_levels(log_n: int, levels: list[int], bootstrap: bool) -> list[int]:
+    """The sizes of the user's levels, and of all that any bootstrap to them passes through."""
+    if not bootstrap:
+        return levels
+    sizes = BootstrapSizes.below(levels[0])
+    plans = (sizes.upper(log_n, 1 << bits, output) for bits in range(log_n) for output in levels)
+    return [*sizes.lower, *(bits for plan in plans for bits in plan.to_slots + plan.reduction)]
+
+
 def _shapes(log_n: int, levels: list[int], digits: int | None, bootstrap: bool) -> list[Shape]:
-    if bootstrap:
-        sizes = BootstrapSizes.below(levels[0])
-        plans = [
-            sizes.upper(log_n, 1 << log_slots, output)
-            for log_slots in range(log_n)
-            for output in levels
-        ]
-        levels = [
-            *sizes.lower,
-            *(bits for plan in plans for bits in plan.to_slots + plan.reduction),
-        ]
-    main, small = span(levels)
+    main, small = span(ckks_levels(log_n, levels, bootstrap))
     widths = digit_widths(main + small, digits)
     # A raised polynomial is one digit, as large as the bottom.
     least = sum(prime_counts(bootstrap_levels.BOTTOM_BITS)) if bootstrap else 1

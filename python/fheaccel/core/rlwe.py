@@ -21,9 +21,33 @@ from fheaccel.core.errors import InputError
 from fheaccel.core.wiping import wiping
 
 SEED_BYTES = 32
+STRIDES = (1, 2, 4, 8)
 
 # (c0, c1), which decrypts to c0 + c1 * secret.
 Pair: TypeAlias = Sequence[Poly]
+
+
+class SeededPair(tuple[Poly, Poly]):
+    """A fresh ciphertext, which is stored in less room. Its c1 is the first stream of the seed, and
+    its c0 a polynomial in X^stride, whose words come in runs of so many."""
+
+    seed: bytes
+    stride: int
+
+    @staticmethod
+    def of(c0: Poly, seed: bytes, stride: int, c1: Poly | None = None) -> SeededPair:
+        pair = SeededPair((c0, c1 or native.sample_uniform(c0.ring, c0.basis, seed, 0)))
+        pair.seed, pair.stride = seed, stride
+        return pair
+
+
+def _in_subring(poly: Poly, stride: int) -> Poly:
+    """Without the coefficients between the multiples of the stride: each run's mean."""
+    primes = [poly.ring.primes[index] for index in poly.basis]
+    moduli = np.array(primes, np.uint64)[:, None]
+    inverses = np.array([pow(stride, -1, prime) for prime in primes], np.uint64)[:, None]
+    sums = poly.residues().reshape(len(primes), -1, stride).sum(axis=2, dtype=np.uint64)
+    return Poly(poly.ring, poly.basis, (sums * inverses % moduli).repeat(stride, axis=1))
 
 
 def _fresh_seed() -> bytes:
@@ -76,8 +100,10 @@ class Secret:
         error = _error(self.ring, basis).to(self.ring)
         return _sum(self.ring, basis, Term(mask, self._negated), Term(error), *message), mask
 
-    def encrypt_plaintext(self, plaintext: Poly) -> Pair:
-        return self.encrypt(tuple(plaintext.basis), [Term(None, plaintext)], _fresh_seed(), 0)
+    def encrypt_plaintext(self, plaintext: Poly, stride: int = 1) -> Pair:
+        seed = _fresh_seed()
+        c0, c1 = self.encrypt(tuple(plaintext.basis), [Term(None, plaintext)], seed, 0)
+        return SeededPair.of(_in_subring(c0, stride) if stride > 1 else c0, seed, stride, c1)
 
     def decrypt(self, pair: Pair, basis: Basis) -> Poly:
         c0, c1 = (poly.select(basis).to(self._vault) for poly in pair)

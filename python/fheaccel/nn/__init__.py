@@ -13,7 +13,7 @@ import torch
 
 from fheaccel.compiler.graph import Graph
 from fheaccel.core.errors import CompileError, InputError, ParameterError
-from fheaccel.nn import export, tokens
+from fheaccel.nn import export, exported, tokens
 from fheaccel.nn.calibration import calibrate, read_batches
 from fheaccel.nn.fusion import fuse
 from fheaccel.nn.layout import choose_layouts
@@ -25,7 +25,7 @@ __all__ = ["lower"]
 
 
 def lower(
-    model: torch.nn.Module,
+    model: torch.nn.Module | torch.export.ExportedProgram,
     calibration: object,
     max_slots: int = 32768,
     max_error: float | None = None,
@@ -39,6 +39,8 @@ def lower(
     """
     if not isinstance(max_slots, int) or max_slots < 1 or max_slots & (max_slots - 1):
         raise ParameterError(f"max_slots must be a power of two, not {max_slots!r}")
+    if isinstance(model, torch.export.ExportedProgram):
+        model = exported.as_module(model, read_batches(calibration))
     if not isinstance(model, torch.nn.Module):
         raise CompileError(f"the model is a {type(model).__name__}; pass a torch.nn.Module")
     if isinstance(calibration, Mapping) and "pixel_values" in calibration:

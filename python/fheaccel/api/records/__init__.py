@@ -1,0 +1,10 @@
+"""The library's objects as JSON and tensors, for files and for other ranks.
+
+docs/files.md specifies the result. Whatever a release has written, every later one must read.
+"""
+
+from fheaccel.api.records.reader import Source, decode
+from fheaccel.api.records.schema import holds_secret, params_of
+from fheaccel.api.records.writer import Encoded, encode
+
+__all__ = ["Encoded", "Source", "decode", "encode", "holds_secret", "params_of"]

@@ -1,0 +1,89 @@
+"""Whether stored keys and ciphertexts fit their parameters."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from fheaccel._native import Poly
+from fheaccel.api.batch import EncryptedBatch
+from fheaccel.api.ciphertext import Ciphertext
+from fheaccel.api.gsw import GswCiphertext
+from fheaccel.api.keyset import EvaluationKeys
+from fheaccel.api.records.rules import are_indices, are_slots, require
+from fheaccel.api.secret import PublicKey
+from fheaccel.api.spec import Spec
+from fheaccel.core import keys, limits
+from fheaccel.core.bootstrap_levels import BOTTOM_BITS
+from fheaccel.core.chain import MAIN_BITS, Basis, prime_counts
+from fheaccel.core.params import Params
+from fheaccel.schemes import gsw
+from fheaccel.schemes.evaluation.evaluator import Value
+
+_KEY_NAME = re.compile(
+    r"(relinearise|to-ephemeral|(galois|from-ephemeral)-\d{0,5}[13579])(@[1-9]\d{0,3})?", re.ASCII
+)
+
+
+def check_key_record(record: Any, params: Params) -> None:
+    chain = params._chain
+    keyed = len(chain.small + chain.main + chain.special)
+    match record:
+        case keys.KeyShape(basis, digits):
+            # Security is reckoned for these primes, and so nothing may be published under others.
+            require(_is_set(basis, keyed), "a polynomial names primes that it cannot have")
+            require(_is_set(digits, MAIN_BITS * keyed), "a key names digits that it cannot have")
+        case Value(data, level, slots, noise):
+            require(chain.has_level(level.bits), "a ciphertext's level does not exist")
+            require(_is_pair(data, chain.basis(level.bits)), "a ciphertext lacks its polynomials")
+            most = params.slots << (params.plain_modulus > 2)
+            require(are_slots(slots, most), "a ciphertext has impossible slots")
+            require(0 <= noise <= level.bits + MAIN_BITS, "a ciphertext has impossible noise")
+        case Ciphertext():
+            require(record._value.level in params._levels, "its level does not exist")
+            require(1 <= record._length <= record.slots, "it is longer than its slots")
+            require(0 <= record._limit <= params.max_value, "its limit is impossible")
+        case PublicKey():
+            basis = chain.basis(params._levels[-1].bits)
+            basis += chain.special_basis(min(len(chain.special), 1))
+            require(_is_pair(record._pair, basis), "it lacks its polynomials")
+        case GswCiphertext():
+            shapes = [row.shape for row in record._rows]
+            require(shapes == [gsw.shape(params)] * 2, "it lacks its rows")
+        case EvaluationKeys():
+            _check_plan(
+                {name: key.shape for name, key in record._keys.items()}, record._ranks, params
+            )
+        case Spec():
+            _check_plan(record._keys, record._ranks, params)
+        case EncryptedBatch():
+            require(record._samples and (record._count is None or record._count > 0), "it is empty")
+
+
+def _is_set(indices: Iterable[int], count: int) -> bool:
+    listed = [*indices]
+    return are_indices(listed, count) and 0 < len({*listed}) == len(listed)
+
+
+def _is_pair(data: Any, basis: Basis) -> bool:
+    return (
+        isinstance(data, tuple)
+        and len(data) == 2
+        and all(isinstance(half, Poly) and tuple(half.basis) == basis for half in data)
+    )
+
+
+def _check_plan(plan: Mapping[str, keys.KeyShape], ranks: int, params: Params) -> None:
+    limits.RANKS.check(ranks)
+    require(ranks > 0, "it is for no rank")
+    for name, shape in plan.items():
+        require(_KEY_NAME.fullmatch(name), "a key has an unknown name")
+        purpose, made_for = keys.parse(name)
+        is_in_ring = keys.galois_of(purpose) < 2 << params.log_n
+        require(is_in_ring and made_for in (1, ranks), f"there can be no key {name}")
+        # The sparse secret is safe only under a small modulus, and it opens the dense one.
+        if purpose == keys.TO_EPHEMERAL:
+            most = sum(prime_counts(BOTTOM_BITS))
+            is_small = len(shape.basis) <= 2 * most and len(shape.digits) <= most
+            require(is_small, f"the key {name} is so large that it would reveal the secret")

@@ -1,0 +1,211 @@
+"""Whether a stored program, or its spec, is well formed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from fheaccel.api.legend import Pictures, Texts
+from fheaccel.api.program import Program
+from fheaccel.api.records.rules import are_indices, are_slots, require
+from fheaccel.api.spec import Spec
+from fheaccel.circuits.correlation import Skew
+from fheaccel.compiler import graph, matrix, operations
+from fheaccel.compiler.placement import Placement
+from fheaccel.core import limits, rlwe
+from fheaccel.core.arrays import Array
+from fheaccel.core.params import Params
+
+_MOST_SAMPLES = 1 << 40
+
+
+def check_program_record(record: Any, params: Params) -> None:
+    match record:
+        case matrix.Factor() | matrix.FactoredMatrix() | matrix.RowMatrix() | Skew():
+            require(_is_matrix(record, params.slots), "a matrix is malformed")
+        case graph.Node():
+            require(_is_node(record, params), "a node does not fit its operation")
+        case graph.Port():
+            _check_port(record, params)
+        case graph.Graph(nodes, inputs, outputs):
+            _check_wiring(nodes, *([port.nodes for port in ports] for ports in (inputs, outputs)))
+        case Placement():
+            _check_placement(record, params)
+        case Program():
+            _check_program(record)
+        case Spec():
+            _check_spec(record)
+
+
+def _is_matrix(record: Any, slots: int) -> bool:
+    match record:
+        case matrix.Factor(weight, source, columns):
+            if not (_is_real(weight, 3) and source.ndim == 3 and source.dtype.kind == "i"):
+                return False
+            limits.MATRIX_SIDE.check(max(record.rows, columns))
+            is_inside = _within(source, -1, columns)
+            return is_inside and (weight.shape[0], weight.shape[2]) == source.shape[:2]
+        case matrix.FactoredMatrix(factors):
+            is_chained = all(a.rows == b.columns for a, b in pairwise(factors))
+            return is_chained and are_slots(record.rows, slots) and are_slots(record.columns, slots)
+        case matrix.RowMatrix(weight, period, rows):
+            fits = _is_real(weight, 2) and max(weight.shape) <= period
+            return fits and are_slots(period, rows) and are_slots(rows, slots)
+    sizes = record.width, record.period, record.rows, slots
+    return all(are_slots(part, whole) for part, whole in pairwise(sizes))
+
+
+def _is_real(array: Array, dimensions: int) -> bool:
+    return array.ndim == dimensions and array.size > 0 and array.dtype.kind == "f"
+
+
+def _within(indices: Array, least: int, end: int) -> bool:
+    return bool(indices.size and indices.min() >= least and indices.max() < end)
+
+
+def _is_node(node: graph.Node, params: Params) -> bool:
+    operation, count = node.operation, len(node.inputs)
+    is_streamed = all(0 <= index < of for index, of in node.stream)
+    if not (are_slots(node.slots, params.slots) and is_streamed and node.bound >= 0):
+        return False
+    match operation:
+        case graph.Add(plain) | graph.Scale(plain):
+            values = np.asarray(plain)
+            fits = values.ndim < 2 and are_slots(values.size, node.slots)
+            return fits and (count == 1 or (count > 1 and isinstance(operation, graph.Add)))
+        case graph.Input():
+            return count == 0
+        case graph.Multiply():
+            return count == 2
+        case graph.Rotate() | graph.Conjugate():
+            return count == 1
+        case graph.SumRotations(steps):
+            return count == len(steps) > 0 and all(step % params.slots for step in steps)
+        case graph.Bootstrap(bound):
+            return count == 1 and params.bootstrap and bound > 0
+    if params.plain_modulus:
+        return False
+    match operation:
+        case graph.Correlate(skew):
+            return count == 2 and skew.rows == node.slots
+        case graph.Linear(linear):
+            return (
+                count == 1 and linear.rows == node.slots and are_slots(linear.columns, params.slots)
+            )
+        case graph.Polynomial(stages, times_input):
+            are_series = all(_is_real(stage, 1) and len(stage) > 1 for stage in stages)
+            return count == 1 and are_series and len(stages) > times_input
+    return (
+        count == 1
+        and operation.stride in rlwe.STRIDES
+        and operation.stride * node.slots <= params.slots
+    )
+
+
+def _check_port(port: graph.Port, params: Params) -> None:
+    limits.PORT_CIPHERTEXTS.check(len(port.nodes))
+    limits.DIMENSIONS.check(len(port.shape) + 1)
+    positions = port.positions
+    require(
+        are_slots(port.slots, params.slots)
+        and min(port.shape, default=1) > 0
+        and (positions.shape, positions.dtype.kind) == ((math.prod(port.shape),), "i")
+        and _within(positions, 0, len(port.nodes) * port.slots)
+        and 2.0**-128 < abs(port.unit) < 2.0**128
+        and port.bound >= 0,
+        "an input or an output does not fit its slots",
+    )
+
+
+def _check_wiring(
+    nodes: Sequence[graph.Node], inputs: Sequence[Sequence[int]], outputs: Sequence[Sequence[int]]
+) -> None:
+    for index, node in enumerate(nodes):
+        require(are_indices(node.inputs, index), f"node {index} reads one that is not before it")
+        operation = node.operation
+        slots = operation.matrix.columns if isinstance(operation, graph.Linear) else node.slots
+        require(all(nodes[i].slots == slots for i in node.inputs), f"node {index} has other slots")
+    given = [index for index, node in enumerate(nodes) if not node.inputs]
+    require(inputs and sorted(i for port in inputs for i in port) == given, "its inputs are wrong")
+    has_results = outputs and all(are_indices(port, len(nodes)) for port in outputs)
+    require(has_results, "its outputs are wrong")
+
+
+def _check_placement(placement: Placement, params: Params) -> None:
+    steps = placement.steps
+    _check_wiring([step.node for step in steps], placement.inputs, placement.outputs)
+    for index, step in enumerate(steps):
+        operation = step.node.operation
+        needed = step.level + operations.depth(operation)
+        needed *= not isinstance(operation, graph.Bootstrap)
+        fits = all(steps[i].level >= needed for i in step.node.inputs)
+        require(fits and 0 <= step.level <= params.depth, f"step {index} has an impossible level")
+        if operations.leads_pair(operation):
+            other = steps[index + 1]
+            is_twin = (other.level, other.node.slots) == (step.level, step.node.slots)
+            is_twin &= other.node.stream == step.node.stream and index not in other.node.inputs
+            is_twin &= isinstance(other.node.operation, graph.Bootstrap)
+            require(is_twin and not params.plain_modulus, f"step {index} leads no pair")
+
+
+def _check_program(program: Program) -> None:
+    placement, ports = program._placement, (*program._graph.inputs, *program._graph.outputs)
+    limits.RANKS.check(program._ranks)
+    require(program._ranks > 0 and 0 < program._batch < _MOST_SAMPLES, "it is for no sample")
+    _check_sharing(ports, placement.width, placement.copies, program.params)
+    stated = [[port.slots * placement.width] * len(port.nodes) * placement.copies for port in ports]
+    ends = placement.inputs + placement.outputs
+    placed = [[placement.steps[i].node.slots for i in port] for port in ends]
+    has_inputs = len(placement.inputs) == len(program._graph.inputs)
+    require(has_inputs and stated == placed, "its steps do not fit its inputs and outputs")
+    _check_client_side(program._graph.inputs, program._graph.tokens, program._legend.inputs)
+    _check_labels(program._graph.outputs, program._legend.labels)
+
+
+def _check_sharing(ports: Sequence[graph.Port], width: int, copies: int, params: Params) -> None:
+    fits = all(are_slots(width, params.slots // port.slots) for port in ports)
+    require(fits and copies in (1, 2), "its samples do not fit a run")
+
+
+def _check_spec(spec: Spec) -> None:
+    params, ports = spec.params, spec._inputs
+    require(ports and spec._outputs, "it has no input, or no output")
+    _check_sharing(ports + spec._outputs, spec._width, spec._copies, params)
+    for port, levels, strides in zip(ports, spec._input_levels, spec._input_strides, strict=True):
+        room = 1 if params.plain_modulus else params.slots // (port.slots * spec._width)
+        require(
+            len(levels) == len(strides) == len(port.nodes) * spec._copies
+            and are_indices(levels, params.depth + 1)
+            and all(stride in rlwe.STRIDES and stride <= room for stride in strides)
+            and (params.plain_modulus or port.bound <= 2 * abs(port.unit) * params.max_value),
+            "an input does not fit the parameters",
+        )
+    _check_client_side(ports, spec._tokens, spec._legend.inputs)
+    _check_labels(spec._outputs, spec._legend.labels)
+
+
+def _check_labels(outputs: Sequence[graph.Port], labels: Sequence[str]) -> None:
+    forms = [(port.shape, port.is_complex) for port in outputs]
+    require(not labels or forms == [((len(labels),), False)], "its labels do not fit its output")
+
+
+def _check_client_side(ports: Sequence[graph.Port], tokens: Any, source: Any) -> None:
+    shape = ports[0].shape
+    if tokens is not None:
+        has_mask = tokens.real_in_mask is not None
+        fits = len(shape) == 2 and 0 < tokens.count <= shape[0] and tokens.takes_mask >= has_mask
+        require(fits and [p.shape for p in ports[1:]] == [shape[:1]] * has_mask, "it has no tokens")
+        if tokens.table is not None:
+            tables = [tokens.table, tokens.positions, *[tokens.kinds][: tokens.kinds is not None]]
+            fits = all(_is_real(table, 2) and table.shape[1] == shape[1] for table in tables)
+            require(fits and len(tokens.positions) in (1, tokens.count), "its embeddings are wrong")
+    if isinstance(source, Pictures):
+        fits = len(ports) == 1 and shape == (3, source.side, source.side)
+        require(fits and min(source.deviation) > 0, "its pictures do not fit its input")
+    if isinstance(source, Texts):
+        is_text = source.tokenizer.dtype == np.uint8 and source.tokenizer.ndim == 1
+        require(is_text and tokens and tokens.table is not None, "its tokenizer is wrong")

@@ -1,0 +1,173 @@
+"""From JSON and tensors that the other party wrote, and so with nothing taken on trust."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+
+from fheaccel._native import Poly, Ring
+from fheaccel.api.client import Client
+from fheaccel.api.records import schema
+from fheaccel.api.records.key_checks import check_key_record
+from fheaccel.api.records.params_check import check_params
+from fheaccel.api.records.program_checks import check_program_record
+from fheaccel.api.records.rules import Malformed, require
+from fheaccel.api.secret import SecretKey
+from fheaccel.api.spec import Spec
+from fheaccel.core import container, devices, keys, limits, rlwe
+from fheaccel.core.arrays import Array
+from fheaccel.core.chain import Basis
+from fheaccel.core.errors import FheError
+from fheaccel.core.params import Params
+
+
+class Source(Protocol):
+    kind: str
+    contents: Any
+
+    def layout(self, name: str) -> tuple[str, tuple[int, ...]]: ...
+    def tensor(self, name: str, rows: Sequence[int] | None = None) -> Array: ...
+    def damaged(self, cause: str) -> FheError: ...
+
+
+def decode(source: Source) -> Any:
+    try:
+        decoded = _Reader(source).decode(source.contents["object"])
+        is_named = isinstance(decoded, schema.KINDS) and type(decoded).__name__ == source.kind
+        require(is_named, "it does not hold what it says")
+    except (Malformed, limits.Exceeded) as error:
+        raise source.damaged(str(error)) from None
+    # Their messages might quote a secret's file.
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError):
+        raise source.damaged("its contents are malformed") from None
+    return decoded
+
+
+class _Reader:
+    def __init__(self, file: Source) -> None:
+        self._file = file
+        self._arrays: dict[tuple[str, str], Array] = {}
+        self._polys: set[str] = set()
+        stored = file.contents["params"]
+        is_intact = schema.fingerprint(stored) == file.contents["fingerprint"]
+        require(is_intact, "its parameters do not match their fingerprint")
+        self._is_started = False
+        self._params: Params = self.decode(stored)
+        require(isinstance(self._params, Params), "it has no parameters")
+        check_params(self._params)
+        self._is_started = True
+
+    @cached_property
+    def _ring(self) -> Ring:
+        return devices.host_ring(self._params._chain)
+
+    def decode(self, node: Any) -> Any:
+        if isinstance(node, list):
+            return tuple(map(self.decode, node))
+        if not isinstance(node, dict):
+            require(not isinstance(node, int) or abs(node) < 1 << 63, "a number is too large")
+            require(not isinstance(node, float) or math.isfinite(node), "a number is not finite")
+            return node
+        match node["type"]:
+            case "map":
+                return {name: self.decode(item) for name, item in node["items"].items()}
+            case "complex":
+                real, imaginary = map(float, self.decode(node["parts"]))
+                return complex(self.decode(real), self.decode(imaginary))
+            case "array" | "complex-array":
+                return self._array(node["type"], node["tensor"])
+            case "poly":
+                return self._poly(node, self._claim(node, 1))
+            case "seeded":
+                return self._seeded(node)
+            case "params":
+                return self._params
+            case "key":
+                return self._key(node)
+            case "secret":
+                return self._secret(node)
+            case "client":
+                spec, key = self.decode(node["spec"]), self.decode(node["key"])
+                require(isinstance(spec, Spec) and isinstance(key, SecretKey), "a part is missing")
+                return Client._restore(spec, key)
+        return self._record(schema.RECORDS[node["type"]], node["fields"])
+
+    def _record(self, kind: Any, stored: Any) -> Any:
+        fields, values = schema.fields_of(kind), {}
+        require(stored.keys() == fields.keys(), f"a {kind.__name__} has the wrong fields")
+        require(kind is not Params or not self._is_started, "it has two sets of parameters")
+        for key, (name, has_type) in fields.items():
+            if key in ("nodes", "steps") and isinstance(stored[key], list):
+                limits.NODES.check(len(stored[key]))
+            values[name] = self.decode(stored[key])
+            require(has_type(values[name]), f"the {key} of a {kind.__name__} has the wrong type")
+        record = kind(**values)
+        if self._is_started:
+            check_key_record(record, self._params)
+            check_program_record(record, self._params)
+        return record
+
+    def _array(self, kind: str, name: str) -> Array:
+        if (kind, name) not in self._arrays:
+            require(self._file.layout(name)[0] != "uint32", f"tensor {name} is a polynomial")
+            array = self._file.tensor(name)
+            is_finite = array.dtype.kind != "f" or np.isfinite(array).all()
+            require(is_finite, f"tensor {name} is not finite")
+            if kind == "complex-array":
+                require(array.ndim > 1 and len(array) == 2, f"tensor {name} is not complex")
+                array = array[0] + 1j * array[1]
+            self._arrays[kind, name] = array
+        return self._arrays[kind, name]
+
+    def _claim(self, node: Any, stride: int) -> Basis:
+        """Checks a polynomial without reading it. Each has a tensor of its own, or a small file
+        could fill any memory."""
+        name, basis = node["tensor"], self.decode(node["basis"])
+        check_key_record(keys.KeyShape(basis, (0,)), self._params)
+        shape = len(basis), (1 << self._params.log_n) // stride
+        fits = self._file.layout(name) == ("uint32", shape) and name not in self._polys
+        require(fits, f"tensor {name} does not fit its polynomial")
+        self._polys.add(name)
+        return tuple(basis)
+
+    def _poly(self, node: Any, basis: Basis, stride: int = 1) -> Poly:
+        words = self._file.tensor(node["tensor"], [node["basis"].index(prime) for prime in basis])
+        try:
+            return Poly(self._ring, basis, words.repeat(stride, axis=1) if stride > 1 else words)
+        except ValueError as error:
+            raise self._file.damaged(f"in tensor {node['tensor']}, {error}") from None
+
+    def _seeded(self, node: Any) -> rlwe.SeededPair:
+        stride = (1 << self._params.log_n) // max(self._file.layout(node["c0"]["tensor"])[1][1], 1)
+        require(stride in rlwe.STRIDES, "a ciphertext has the wrong length")
+        c0 = self._poly(node["c0"], self._claim(node["c0"], stride), stride)
+        return rlwe.SeededPair.of(c0, _seed(node), stride)
+
+    def _key(self, node: Any) -> keys.SwitchKey:
+        shape = self.decode(node["shape"])
+        require(isinstance(shape, keys.KeyShape), "a key has no shape")
+        bodies = dict(zip(shape.digits, node["b"], strict=True))
+        for body in bodies.values():
+            require(self._claim(body, 1) == shape.basis, "a key does not have its shape")
+        is_on_disk = isinstance(self._file, container.Reader)
+        return keys.SwitchKey(
+            shape, _seed(node), lambda digit, basis: self._poly(bodies[digit], basis), is_on_disk
+        )
+
+    def _secret(self, node: Any) -> SecretKey:
+        coefficients = self.decode(node["coefficients"])
+        form = coefficients.dtype, coefficients.shape, type(node["id"])
+        is_ternary = coefficients.min() >= -1 and coefficients.max() <= 1
+        fits = form == (np.int8, (1 << self._params.log_n,), str)
+        require(fits and is_ternary, "its secret does not fit its parameters")
+        return SecretKey._restore(self._params, node["id"], coefficients)
+
+
+def _seed(node: Any) -> bytes:
+    seed = bytes.fromhex(node["seed"])
+    require(len(seed) == rlwe.SEED_BYTES, "a seed has the wrong length")
+    return seed

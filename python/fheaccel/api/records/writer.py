@@ -1,0 +1,124 @@
+"""To JSON: sequences are lists, and everything else but plain values has a "type"."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fheaccel._native import Poly
+from fheaccel.api.ciphertext import Ciphertext
+from fheaccel.api.client import Client
+from fheaccel.api.records import schema
+from fheaccel.api.records.params_check import check_extent
+from fheaccel.api.secret import SecretKey
+from fheaccel.compiler.graph import Graph, Port
+from fheaccel.compiler.placement import Placement
+from fheaccel.core import keys, limits, rlwe
+from fheaccel.core.arrays import Array
+from fheaccel.core.container import Tensor
+from fheaccel.core.errors import InputError
+from fheaccel.core.params import Params
+
+
+class Encoded(NamedTuple):
+    kind: str
+    contents: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+
+def encode(obj: Any, verb: str) -> Encoded:
+    if not isinstance(obj, schema.KINDS):
+        names = ", ".join(kind.__name__ for kind in schema.PUBLIC)
+        raise InputError(f"cannot {verb} {type(obj).__name__}; {verb} takes one of {names}")
+    writer = _Writer(params := schema.params_of(obj))
+    check_extent(params._chain)
+    stored = writer.record(params)
+    contents = {
+        "fingerprint": schema.fingerprint(stored),
+        "params": stored,
+        "object": writer.encode(obj),
+    }
+    kind = next(kind for kind in schema.KINDS if isinstance(obj, kind))
+    return Encoded(kind.__name__, contents, writer.tensors)
+
+
+class _Writer:
+    def __init__(self, params: Params) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self._degree = 1 << params.log_n
+        self._arrays: dict[int, Any] = {}
+
+    def encode(self, obj: Any) -> Any:
+        match obj:
+            case np.generic():
+                return self.encode(obj.item())
+            case None | bool() | int() | float() | str():
+                return obj
+            case rlwe.SeededPair():
+                c0 = self._poly(tuple(obj[0].basis), lambda: obj[0], obj.stride)
+                return {"type": "seeded", "seed": obj.seed.hex(), "c0": c0}
+            case list() | tuple():
+                return [self.encode(item) for item in obj]
+            case dict():
+                return {"type": "map", "items": {k: self.encode(v) for k, v in obj.items()}}
+            case complex():
+                return {"type": "complex", "parts": [obj.real, obj.imag]}
+            case np.ndarray():
+                return self._array(obj)
+            case Poly():
+                return self._poly(tuple(obj.basis), lambda: obj)
+            case Params():
+                return {"type": "params"}
+            case keys.SwitchKey(shape, seed, body):
+                bodies = [
+                    self._poly(shape.basis, partial(body, d, shape.basis)) for d in shape.digits
+                ]
+                return {"type": "key", "shape": self.encode(shape), "seed": seed.hex(), "b": bodies}
+            case SecretKey():
+                coefficients = self.encode(obj._secret.coefficients)
+                return {"type": "secret", "id": obj._secret_id, "coefficients": coefficients}
+            case Client():
+                spec, key = map(self.encode, (obj.spec, obj._key))
+                return {"type": "client", "spec": spec, "key": key}
+            case Ciphertext():
+                return self.record(obj._whole())
+            case Graph(nodes) | Placement(nodes):
+                limits.NODES.check(len(nodes))
+            case Port():
+                limits.PORT_CIPHERTEXTS.check(len(obj.nodes))
+        return self.record(obj)
+
+    def record(self, obj: Any) -> Any:
+        kind: Any = schema.RECORDS[type(obj).__name__]
+        assert obj.__class__ == kind
+        fields = schema.fields_of(kind).items()
+        return {
+            "type": kind.__name__,
+            "fields": {key: self.encode(getattr(obj, name)) for key, (name, _) in fields},
+        }
+
+    def _array(self, array: Array) -> Any:
+        # A program's steps share their weights with its graph.
+        if id(array) not in self._arrays:
+            if np.iscomplexobj(array):
+                stored, kind = np.stack([array.real, array.imag]), "complex-array"
+            else:
+                stored, kind = array, "array"
+            is_wide = stored.dtype.kind == "f" and stored.dtype != np.float32
+            dtype = "float64" if is_wide else stored.dtype.name
+            name = self._tensor(dtype, stored.shape, lambda: stored)
+            self._arrays[id(array)] = array, {"type": kind, "tensor": name}
+        return self._arrays[id(array)][1]
+
+    def _poly(self, basis: tuple[int, ...], get: Callable[[], Poly], stride: int = 1) -> Any:
+        shape = (len(basis), self._degree // stride)
+        name = self._tensor("uint32", shape, lambda: get().residues()[:, ::stride])
+        return {"type": "poly", "basis": basis, "tensor": name}
+
+    def _tensor(self, dtype: str, shape: tuple[int, ...], make: Callable[[], Array]) -> str:
+        name = str(len(self.tensors))
+        self.tensors[name] = Tensor(dtype, shape, make)
+        return name

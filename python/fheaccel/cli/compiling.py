@@ -1,0 +1,166 @@
+"""`fheaccel compile`: a model as a program for the server, and a spec for the client."""
+
+import logging
+import os
+import warnings
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from fheaccel import Program, Spec, compile, save
+from fheaccel.api.legend import Legend
+from fheaccel.api.values import as_ranks
+from fheaccel.cli import stored
+from fheaccel.cli.bert import compile_encoder
+from fheaccel.cli.common import JsonOption, messages
+from fheaccel.cli.resnet import compile_resnet20
+from fheaccel.cli.samples import load_arrays
+from fheaccel.cli.stored import ForceOption, check_output, destination, named
+from fheaccel.core.errors import InputError
+from fheaccel.core.extras import require_packages
+from fheaccel.models import bert as encoders
+from fheaccel.models import hub
+from fheaccel.models.texts import load_texts
+
+_EXPORT_SUFFIX = ".pt2"
+
+
+@dataclass(frozen=True)
+class _Options:
+    """Those that only some models take."""
+
+    calibration: Path | None
+    weights: Path | None
+    tokens: int | None
+    max_error: float | None
+
+    def allow(self, model: str, *names: str) -> None:
+        for field in fields(self):
+            if getattr(self, field.name) is not None and field.name not in ("calibration", *names):
+                raise InputError(f"{model} takes no --{field.name.replace('_', '-')}; leave it out")
+
+
+def compile_model(
+    model: Annotated[
+        str,
+        typer.Argument(
+            help="resnet20, bert, a Hugging Face name or folder, or a .pt2 file of torch.export.",
+            show_default=False,
+        ),
+    ],
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            "--out", "-o", metavar="NAME", help="For NAME.program and NAME.spec, or their folder."
+        ),
+    ] = None,
+    calibration: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="PATH",
+            help="Typical inputs: a folder of photos, a file of texts, or for .pt2 a .npy or .npz.",
+        ),
+    ] = None,
+    weights: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="For resnet20: a safetensors state dict.")
+    ] = None,
+    tokens: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="The most that a text may have.", show_default="32"),
+    ] = None,
+    max_error: Annotated[
+        float | None,
+        typer.Option(help="How far ReLUs may take the outputs from PyTorch's. 0 is the finest."),
+    ] = None,
+    batch: Annotated[int, typer.Option(help="The samples in an input file to plan for.")] = 1,
+    ranks: Annotated[int, typer.Option(help="The ranks that will evaluate.")] = 1,
+    force: ForceOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Server: compile a model into a program to keep, and a spec for the client."""
+    is_export = model.lower().endswith(_EXPORT_SUFFIX) or os.path.isfile(model)
+    name = Path(os.path.abspath(model)).stem if is_export else Path(os.path.abspath(model)).name
+    stem = destination(out, Path(name or "model"))
+    paths = {kind: named(stem, kind.__name__.lower()) for kind in (Program, Spec)}
+    sources = [Path(model), *filter(None, (calibration, weights))]
+    for kind, path in paths.items():
+        check_output(path, kind.__name__, force, sources)
+    options, sizes = _Options(calibration, weights, tokens, max_error), (batch, as_ranks(ranks))
+    if model == "resnet20":
+        options.allow(model, "weights", "max_error")
+        program = compile_resnet20(weights, calibration, max_error, *sizes)[1]
+    elif model != "bert" and is_export:
+        program = _from_export(Path(model), options, *sizes)
+    else:
+        program = _from_hub(encoders.DEFAULT_MODEL if model == "bert" else model, options, *sizes)
+    messages.print(str(program))
+    save(program, paths[Program], overwrite=force)
+    save(program.spec, paths[Spec], overwrite=force)
+    written = {
+        "program": (paths[Program], "it holds the weights, and stays with the server"),
+        "spec": (paths[Spec], "send it to the client"),
+    }
+    figures = {name: getattr(program, name) for name in ("bootstraps", "key_bytes", "peak_bytes")}
+    stored.report(written, as_json, **figures)
+
+
+def _from_hub(name: str, options: _Options, batch: int, ranks: int) -> Program:
+    require_packages("models", "torch", "transformers", "PIL")
+    from fheaccel.models import imagenet, images
+
+    if classifier := imagenet.load_classifier(name):
+        options.allow("an image classifier", "max_error")
+        model, pictures = classifier
+        photos = [imagenet.calibration_images(pictures.side)]
+        if options.calibration:
+            photos.append(images.load_folder(options.calibration, pictures.side))
+        samples = images.standardise(np.concatenate(photos), pictures)
+        program = _compile(name, model, samples, options, batch, ranks)
+        return replace(program, _legend=Legend(pictures, tuple(hub.labels(model))))
+    options.allow("a text encoder", "tokens")
+    own = load_texts(options.calibration) if options.calibration else []
+    encoder = encoders.Encoder.load(name)
+    count = encoder.tokenise([""], options.tokens)["input_ids"].shape[1]
+    program = compile_encoder(name, encoder, count, own, batch, ranks)
+    return replace(program, _legend=Legend(encoder.texts(), tuple(encoder.labels or ())))
+
+
+def _from_export(path: Path, options: _Options, batch: int, ranks: int) -> Program:
+    options.allow("an exported model", "max_error")
+    if not os.path.isfile(path):
+        raise InputError(f"there is no model at {path}; write it with torch.export.save")
+    if options.calibration is None:
+        raise InputError(
+            f"the ranges of {path} are found from typical inputs; save a batch with numpy.save, "
+            "and give it as --calibration"
+        )
+    samples = tuple(load_arrays(options.calibration).values())
+    return _compile(str(path), _load_export(path), samples, options, batch, ranks)
+
+
+def _compile(
+    name: str, model: Any, samples: Any, options: _Options, batch: int, ranks: int
+) -> Program:
+    messages.print(f"Compiling {name}")
+    return compile(model, samples, batch=batch, ranks=ranks, max_error=options.max_error or None)
+
+
+def _load_export(path: Path) -> Any:
+    require_packages("models", "torch")
+    import torch
+
+    logging.disable(logging.WARNING)  # PyTorch logs a traceback for each format that it tries.
+    try:
+        with open(path, "rb") as file, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return torch.export.load(file)
+    except Exception as error:  # The archive and each of its parts have their own.
+        raise InputError(
+            f"{path} is damaged, or not from torch.export.save; write it with "
+            "torch.export.save(torch.export.export(model.eval(), (example,)), path)"
+        ) from error
+    finally:
+        logging.disable(logging.NOTSET)

@@ -1,0 +1,85 @@
+"""`fheaccel inspect`: what a file holds, and nothing that is secret."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fheaccel import Ciphertext, Client, EncryptedBatch, EvaluationKeys, Program, Spec
+from fheaccel.api import files
+from fheaccel.api.legend import Pictures, Texts
+from fheaccel.api.records import holds_secret, params_of
+from fheaccel.cli.common import JsonOption, results
+from fheaccel.core import container, keys
+from fheaccel.core.devices import format_bytes
+
+_TAKES: dict[type, str] = {Pictures: "photos", Texts: "text"}
+
+
+def inspect(
+    file: Annotated[Path, typer.Argument(help="Any that fheaccel wrote.", show_default=False)],
+    as_json: JsonOption = False,
+) -> None:
+    """Describe a file, and check all of it for damage."""
+    facts = describe(file)
+    if as_json:
+        print(json.dumps(facts, indent=2))
+        return
+    for name in "log_n", "log_pq", "secure":  # The parameters say them.
+        del facts[name]
+    for name, value in facts.items():
+        text = format_bytes(value) if name.endswith("bytes") else str(value)
+        text = ("no", "yes")[value] if isinstance(value, bool) else text
+        results.print(f"{name.replace('_', ' '):<14} {text}")
+
+
+def describe(path: Path) -> dict[str, Any]:
+    file = container.Reader(path)
+    obj = files.read(file)
+    if not holds_secret(obj):  # Loading has read all of that, and another copy would linger.
+        file.verify()
+    params = params_of(obj)
+    facts = {
+        "kind": file.kind,
+        "version": file.version,
+        "bytes": file.size,
+        "holds_secret": holds_secret(obj),
+        "parameters": repr(params),
+        "log_n": params.log_n,
+        "log_pq": params.log_pq,
+        "secure": params.secure,
+    }
+    parts = [obj.spec, obj._key] if isinstance(obj, Client) else [obj]
+    for part in parts:
+        for name, attribute in ("program_id", "_program_id"), ("key_id", "_secret_id"):
+            if hasattr(part, attribute):
+                facts[name] = getattr(part, attribute)
+    return facts | _particulars(parts[0])
+
+
+def _particulars(obj: Any) -> dict[str, Any]:
+    match obj:
+        case Program():
+            own = {"bootstraps": obj.bootstraps, "peak_bytes": obj.peak_bytes}
+            return _particulars(obj.spec) | own
+        case Spec():
+            takes = _TAKES.get(type(obj._legend.inputs), "arrays")
+            return {
+                "takes": takes,
+                **({"tokens": obj._tokens.count} if obj._tokens else {}),
+                "inputs": [list(port.shape) for port in obj._inputs],
+                "outputs": [list(port.shape) for port in obj._outputs],
+                "labels": len(obj._legend.labels),
+                "ranks": obj._ranks,
+                "keys": len(obj._keys),
+                "key_bytes": keys.stored_bytes(obj._keys.values(), obj.params.log_n),
+            }
+        case EvaluationKeys():
+            rotations = {} if obj._rotations is None else {"rotations": list(obj._rotations)}
+            return {"keys": len(obj._keys), "ranks": obj._ranks, **rotations}
+        case EncryptedBatch():
+            return {"holds": "results" if obj._is_result else "inputs", "samples": len(obj)}
+        case Ciphertext():
+            return {"values": len(obj), "slots": obj.slots, "level": obj.level}
+    return {}

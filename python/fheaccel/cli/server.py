@@ -1,0 +1,108 @@
+"""`fheaccel eval`: the server's command, which never sees a secret."""
+
+import json
+import os
+import time
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fheaccel import EncryptedBatch, EvaluationKeys, Program, distributed, save
+from fheaccel.api.group import DEFAULT_TIMEOUT
+from fheaccel.api.server import check_inputs
+from fheaccel.cli import common
+from fheaccel.cli.common import messages, progress_bar, results
+from fheaccel.cli.job import Job
+from fheaccel.cli.stored import ForceOption, check_output, destination, load_as, named
+from fheaccel.core.dataflows import AUTO, INPUT_BROADCAST
+from fheaccel.core.devices import DEFAULT_KERNELS
+from fheaccel.core.errors import FileError
+
+
+@dataclass(frozen=True)
+class _Task:
+    program: Program
+    keys: EvaluationKeys
+    outputs: list[Path]
+
+
+def evaluate(
+    program: Annotated[Path, typer.Argument(help="From `fheaccel compile`.", show_default=False)],
+    keys: Annotated[Path, typer.Argument(help="From `fheaccel keygen`.", show_default=False)],
+    inputs: Annotated[
+        list[Path],
+        typer.Argument(metavar="INPUT...", help="From `fheaccel encrypt`.", show_default=False),
+    ],
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            "--out",
+            "-o",
+            metavar="PATH",
+            help="A folder for the results, or the file for one.",
+            show_default="NAME.result beside NAME.input",
+        ),
+    ] = None,
+    force: ForceOption = False,
+    device: common.DeviceOption = "auto",
+    threads: common.ThreadsOption = None,
+    keyswitch: common.KeyswitchOption = AUTO,
+    kernels: common.KernelsOption = DEFAULT_KERNELS,
+    timeout: common.TimeoutOption = DEFAULT_TIMEOUT,
+    as_json: common.JsonOption = False,
+) -> None:
+    """Server: run a program on encrypted inputs, loading its keys once.
+
+    Under torchrun, the ranks share the work, and only rank 0 needs the files.
+    """
+    job = Job(distributed.init(timeout), device, threads, keyswitch, kernels)
+    task = job.on_rank_0(lambda: _prepare(program, keys, inputs, out, force))
+    made_for = job.group._peers.gather("run", task and task.keys._ranks)[0]
+    if keyswitch == AUTO and job.group.size not in (1, made_for):
+        job.keyswitch = INPUT_BROADCAST  # It needs no keys of its own.
+    start = time.perf_counter()
+    server = job.server(task.program, task.keys) if task else job.server(None, None)
+    key_seconds = time.perf_counter() - start
+    rows: list[dict[str, Any]] = []
+    for index, path in enumerate(inputs):
+        batch = job.on_rank_0(partial(load_as, EncryptedBatch, path))
+        if task is None:
+            server(None)
+            job.on_rank_0(lambda: None)
+            continue
+        start = time.perf_counter()
+        with progress_bar(path.name) as progress:
+            answer = server(batch, progress=progress)
+        seconds, output = time.perf_counter() - start, task.outputs[index]
+        job.on_rank_0(partial(save, answer, output, overwrite=force))
+        rows.append(
+            {"input": str(path), "path": str(output), "samples": len(answer), "seconds": seconds}
+        )
+        (messages if as_json else results).print(
+            f"Wrote {output} after {seconds:.1f} s: send it to the client"
+        )
+    figures = job.figures(server)
+    if task and as_json:
+        times = {"seconds": sum(row["seconds"] for row in rows), "key_seconds": key_seconds}
+        print(json.dumps({"results": rows, **times, **figures}, indent=2))
+
+
+def _prepare(
+    program_path: Path, keys_path: Path, inputs: list[Path], out: Path | None, force: bool
+) -> _Task:
+    """Any fault in any file is found before the long work."""
+    if out and inputs[1:] and not os.path.isdir(out):
+        raise FileError(f"there is no folder {out}; make it first, for the several results")
+    outputs = [destination(out, named(path, "result")) for path in inputs]
+    taken: dict[str, Path] = {}
+    for path, output in zip(inputs, outputs, strict=True):
+        if (other := taken.setdefault(os.path.realpath(output), path)) is not path:
+            raise FileError(f"{other} and {path} would both give {output}; rename one")
+    program, keys = load_as(Program, program_path), load_as(EvaluationKeys, keys_path)
+    for path, output in zip(inputs, outputs, strict=True):
+        check_inputs(load_as(EncryptedBatch, path), program, keys)
+        check_output(output, EncryptedBatch.__name__, force, [program_path, keys_path, *inputs])
+    return _Task(program, keys, outputs)

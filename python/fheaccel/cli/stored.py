@@ -1,0 +1,84 @@
+"""The files that the two parties' commands read and write."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from fheaccel import Client, EncryptedBatch, EvaluationKeys, Program, Spec
+from fheaccel.api import files
+from fheaccel.cli.common import results
+from fheaccel.core import container
+from fheaccel.core.devices import format_bytes
+from fheaccel.core.errors import FileError
+from fheaccel.core.paths import SECRET_KINDS, stored_kind
+
+_T = TypeVar("_T")
+_WORDS = {
+    Program.__name__: "a program, as `fheaccel compile` writes to NAME.program",
+    Spec.__name__: "a spec, as `fheaccel compile` writes to NAME.spec",
+    Client.__name__: "a client's secret, as `fheaccel keygen` writes to NAME.secret",
+    EvaluationKeys.__name__: "evaluation keys, as `fheaccel keygen` writes to NAME.keys",
+    EncryptedBatch.__name__: "ciphertexts, as `fheaccel encrypt` and `eval` write",
+}
+
+ForceOption = Annotated[
+    bool, typer.Option("--force", help="Replace a file of another kind, even a secret key.")
+]
+
+
+def load_as(kind: type[_T], path: Path) -> _T:
+    """A file of another kind is not even read, since it may be a secret."""
+    file = container.Reader(path)
+    if file.kind != kind.__name__:
+        held = _WORDS.get(file.kind, f"a {file.kind}").partition(",")[0]
+        raise FileError(f"{path} holds {held}; give {_WORDS[kind.__name__]}")
+    loaded: _T = files.read(file)
+    return loaded
+
+
+def named(stem: Path, suffix: str) -> Path:
+    """With the suffix in place of any of ours."""
+    is_ours = stem.suffix in (".program", ".spec", ".secret", ".keys", ".input", ".result")
+    return Path(f"{stem.with_suffix('') if is_ours else stem}.{suffix}")
+
+
+def destination(out: Path | None, default: Path) -> Path:
+    """A folder stands for the default's name within it."""
+    if out is None:
+        return default
+    return out / default.name if os.path.isdir(out) else out
+
+
+def check_output(path: Path, kind: str | None, force: bool, inputs: Sequence[Path] = ()) -> None:
+    """Before any long work. Unasked, a file replaces only one of its kind, and never a secret."""
+    if not os.path.isdir(path.parent):
+        raise FileError(f"cannot write {path}: there is no folder {path.parent}; make it first")
+    if not os.access(path.parent, os.W_OK):
+        raise FileError(f"cannot write {path}: its folder is read-only; name another")
+    if not os.path.exists(path):
+        return
+    if not os.path.isfile(path):
+        raise FileError(f"cannot write {path}: it is not a regular file; name another")
+    if any(os.path.exists(each) and os.path.samefile(path, each) for each in inputs):
+        raise FileError(f"cannot write {path}: it is one of the inputs; name another")
+    if not force and ((held := stored_kind(path)) in SECRET_KINDS or held != kind):
+        loss = "a secret key, and all that was encrypted with it" if held in SECRET_KINDS else ""
+        raise FileError(
+            f"cannot write {path}: it would replace {loss or 'a file of another kind'}; name "
+            "another with --out, or pass --force"
+        )
+
+
+def report(written: Mapping[str, tuple[Path, str]], as_json: bool, **figures: Any) -> None:
+    """Each file has its key in the JSON, and words on what to do with it."""
+    sizes = {key: path.stat().st_size for key, (path, _) in written.items()}
+    if as_json:
+        listed = {key: {"path": str(written[key][0]), "bytes": sizes[key]} for key in written}
+        print(json.dumps(listed | figures, indent=2))
+        return
+    for key, (path, advice) in written.items():
+        results.print(f"Wrote {path} ({format_bytes(sizes[key])}): {advice}")
