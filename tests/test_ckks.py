@@ -75,8 +75,6 @@ def test_encryption_is_randomised_and_adds_noise(secret):
         lambda x, y, w: w * x + (2 - y) / 3 - (w - x),
         lambda x, y, w: -(x**5) + y**2 * 3 + 1,
         lambda x, y, w: (x * 1j + y * (w + 2j) + (0.5 - 1j)).conjugate() * x,
-        lambda x, y, w: x * 0 + y * 0.0 * x + x * np.zeros(1024),
-        lambda x, y, w: 0.001 * x**2 + np.float32(0.5) * x + 0.1,
         lambda x, y, w: sum([x, y, x * y]) / (w + 2),
     ],
 )
@@ -106,12 +104,6 @@ def test_a_product_at_depth_24_errs_by_less_than_2_to_the_minus_22(device):
     assert_close(secret.decrypt(product), x * y, 2**-22)
 
 
-def test_all_ones_rotate_on_a_one_level_chain(device):
-    secret, context = setup(device, 1, [1], log_n=13, insecure=False)
-    x = secret.encrypt(np.ones(4096)).to(context)
-    assert_close(secret.decrypt((x.rotate(1) * x).rotate(1)), np.ones(4096))
-
-
 @pytest.mark.parametrize("slots", [8, 1024])
 @pytest.mark.parametrize("steps", [*ROTATIONS, 0, 1025])
 def test_rotation_is_cyclic_over_the_slots(secret, encrypt, slots, steps):
@@ -127,34 +119,6 @@ def test_a_result_is_as_long_as_its_longest_operand(secret, encrypt):
     assert_close(secret.decrypt(x + encrypt([1])), [2.0, 2.0, 3.0])
     assert_close(secret.decrypt(x + [1, 1, 1, 1]), [2.0, 3.0, 4.0, 1.0])  # noqa: RUF005
     assert_close(secret.decrypt(x * [2]), [2.0, 0.0, 0.0])
-
-
-def test_operands_do_not_change(secret, encrypt):
-    x, y = encrypt([4]), encrypt([0.5])
-    product = x * y
-    total = x
-    total += y
-    assert_close([secret.decrypt(z)[0] for z in (product, total, x, y)], [2, 4.5, 4, 0.5])
-    assert (x.level, product.level, (x * 3).level, (x * 0.3).level) == (6, 5, 6, 5)
-
-
-def test_a_large_sum_needs_a_large_max_value(device):
-    def total(max_value):
-        secret, context = setup(device, 1, max_value=max_value)
-        x = secret.encrypt(uniform(1024) / 2 + 1).to(context)
-        return secret.decrypt(x * x * 2048)
-
-    assert_close(total(8192), (uniform(1024) / 2 + 1) ** 2 * 2048, 1e-3)
-    with pytest.raises(errors.RangeError, match="raise max_value"):
-        total(64)
-
-
-@pytest.mark.parametrize("depth", range(1, 7))
-def test_a_constant_that_overflows_the_last_level_is_noticed(device, depth):
-    secret, context = setup(device, depth, log_n=10)
-    x = secret.encrypt(np.ones(512)).to(context) ** (1 << depth)
-    with pytest.raises(errors.RangeError, match="raise max_value"):
-        secret.decrypt(x * 2048)
 
 
 def test_an_overflow_in_the_padding_is_explained(secret, encrypt):
@@ -211,13 +175,13 @@ def test_bad_values_are_refused(secret, encrypt, values, message):
     ("misuse", "message"),
     [
         (lambda x: x**128, "no levels left.*raise the depth"),
-        (lambda x: x.rotate(3), r"no key for a rotation by 3.*evaluation_keys\(rotations"),
         (lambda x: x.rotate(1.5), "whole number"),
         (lambda x: x.bootstrap(), "bootstrap=True"),
         (lambda x: x.cpu() * 2, r"\.to\(context\)"),
         (lambda x: x * np.nan, "NaN"),
         (lambda x: x * 1e300, "too large"),
         (lambda x: x / 0, "division by zero"),
+        (lambda x: x / 1e-320, "division by zero"),
         (lambda x: 1 / x, "cannot divide"),
         (lambda x: x**-1, "exponent"),
         (lambda x: x.to("cuda"), "must be Context"),

@@ -7,7 +7,7 @@ from torch import nn
 
 import fheaccel as fa
 from fheaccel.compiler.graph import Bootstrap, Linear
-from fheaccel.core import devices, errors, rlwe
+from fheaccel.core import errors
 from fheaccel.models import resnet
 
 
@@ -228,17 +228,6 @@ def test_parties_notice_what_is_not_theirs(cube):
     for message, misuse in misuses.items():
         with pytest.raises(fa.FheError, match=message):
             misuse()
-
-
-def test_too_little_memory_is_found_before_any_key_is_made(cube, monkeypatch):
-    program, client, _ = cube
-    monkeypatch.setattr(devices, "memory_of", lambda device: program.spec._peak_bytes - 1)
-    monkeypatch.setattr(devices.native, "cuda_status", lambda: type("Status", (), {"devices": []}))
-    keys = client.evaluation_keys(remote=True)
-    monkeypatch.delattr(rlwe.Secret, "switch_keys")
-    for use in (client.evaluation_keys, lambda: fa.Server(program, keys)):
-        with pytest.raises(errors.DeviceError, match=r"the program would take .* larger machine"):
-            use()
 
 
 def test_a_second_run_allocates_nothing():

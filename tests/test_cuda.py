@@ -236,9 +236,10 @@ def test_ranks_on_virtual_gpus(selection):
     run_pytest(virtual_gpu("--gpus", "8"), "test_ranks.py", "test_rank_faults.py", "-k", selection)
 
 
-def test_integers_are_exact():
-    selection = "test_random_circuits and 65537 or refreshes"
-    run_pytest([] if HAS_GPU else virtual_gpu(), "test_integers.py", "-k", selection)
+def test_integers_random_programs_and_known_faults():
+    files = "test_integers.py", "test_properties.py::test_programs", "test_known_faults.py"
+    selection = "test_random_circuits and 65537 or refreshes or test_programs or gpu"
+    run_pytest([] if HAS_GPU else virtual_gpu("--gpus", "4"), *files, "-k", selection)
 
 
 @on_a_gpu

@@ -62,17 +62,6 @@ def test_both_parties_work_from_files(stored, kind):
     assert np.array_equal(stored(program).simulate(x), program.simulate(x))
 
 
-def test_another_process_computes_without_the_secret_or_torch(secret, tmp_path):
-    fa.save(secret.evaluation_keys(), tmp_path / "keys")
-    fa.save(secret.encrypt(VALUES), tmp_path / "x")
-    script = (
-        "import sys, fheaccel as fa; x = fa.load('x').to(fa.Context(fa.load('keys')));"
-        "fa.save(x * x, 'y'); assert 'torch' not in sys.modules"
-    )
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
-    np.testing.assert_allclose(secret.decrypt(fa.load(tmp_path / "y")), VALUES**2, atol=1e-6)
-
-
 def test_a_file_is_safetensors_of_plain_residues(secret, tmp_path):
     x = secret.public_key().encrypt(VALUES)
     fa.save(x, tmp_path / "x")

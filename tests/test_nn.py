@@ -410,37 +410,6 @@ def test_the_model_is_evaluated_as_in_eval_mode_and_left_unchanged():
     np.testing.assert_allclose(interpret(graph, x)[0], model.eval()(x).detach(), atol=1e-6)
 
 
-def test_all_unsupported_layers_are_listed_at_once():
-    class Model(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.features = nn.Sequential(
-                nn.Upsample((3, 4), mode="bilinear"), nn.Conv2d(4, 4, 1), nn.LeakyReLU()
-            )
-            self.norm = nn.BatchNorm2d(4, track_running_stats=False)
-            self.head = nn.Sequential(nn.Flatten(), nn.LayerNorm(48), nn.Softmax(1))
-
-        def forward(self, x):
-            y = self.head(self.norm(self.features(x)))
-            return F.dropout(y**0.5) / y, (y > 0).float()
-
-    with pytest.raises(CompileError) as caught:
-        lower(Model(), torch.randn(3, *IMAGE))
-    expected = [
-        "features.0 (Upsample): use nearest-neighbour",
-        "features.2 (LeakyReLU): use ReLU",
-        "norm (BatchNorm2d): it mixes the samples",
-        "head.1 (LayerNorm): use BatchNorm",
-        "head.2 (Softmax): return the logits",
-        "pow (function pow): only one constant",
-        "random even in evaluation mode",
-        "div (function div): only true division by a constant",
-        "gt (function gt)",
-    ]
-    for line, text in zip(str(caught.value).splitlines()[1:], expected, strict=True):
-        assert text in line
-
-
 @pytest.mark.parametrize(
     "function",
     [

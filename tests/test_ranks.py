@@ -10,6 +10,7 @@ import fheaccel as fa
 from fheaccel.api import server as server_module
 from fheaccel.core import keys as key_material
 from launcher import run_ranks
+from properties import ranks as random_cases
 
 EXACT = ["broadcast", "input-broadcast", "ring"]
 DATAFLOWS = [*EXACT, "output-aggregation", "auto"]
@@ -38,7 +39,7 @@ def on_rank_0(group, make):
     return make() if group.rank == 0 else None
 
 
-def operations(group, device, depth, digits):
+def operations(group, device, depth, digits, seeds=()):
     params = fa.Params.ckks(depth, digits=digits, **SMALL)
     rng = np.random.default_rng(0)
     a, b, w = rng.uniform(-0.7, 0.7, (3, 512)) + 1j * rng.uniform(-0.7, 0.7, (3, 512))
@@ -64,11 +65,12 @@ def operations(group, device, depth, digits):
                 alone = fa.Context(keys, "cpu")
                 reference = operation(*(x.to(alone) for x in inputs)).cpu()
                 check(name, keyswitch, result, reference, secret.decrypt, expected)
+    random_cases.check_on_ranks(group, device, seeds)
 
 
 @pytest.mark.parametrize("size", SIZES)
 def test_operations(size, device):
-    run_ranks(size, operations, device, 7, 3)
+    run_ranks(size, operations, device, 7, 3, random_cases.usual_seeds(size))
 
 
 @pytest.mark.parametrize("depth, digits", [(1, 1), (5, 100)], ids=["one digit", "a digit a limb"])

@@ -14,7 +14,6 @@ from fheaccel.api.keyset import require_same_secret
 from fheaccel.api.operators import Operators
 from fheaccel.api.values import require_within
 from fheaccel.compiler import graph, operations
-from fheaccel.compiler.simulation import BOOTSTRAP_SLACK
 from fheaccel.core.digest import digest
 from fheaccel.core.errors import InputError, LevelError, MismatchError, ParameterError
 from fheaccel.core.params import CKKS, Params
@@ -26,6 +25,8 @@ if TYPE_CHECKING:
 
 # No operation adds more noise than this over the scale.
 _NOISE = 2.0**22
+# Nor is a weight rounded by more than this.
+_ROUNDING = 2.0**10
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -123,7 +124,8 @@ class Ciphertext(Operators):
         history = ""
         if context._peers.others:
             history = digest([operation, [placed[x]._history for x in operands]])
-        limit = with_noise(_limit(operation, [x._limit for x in operands]), value, self.params)
+        limit = _limit(operation, [x._limit for x in operands], self.params)
+        limit = with_noise(limit, value, self.params)
         return type(self)(
             self.params, self._secret_id, value, length, is_complex, limit, context, history
         )
@@ -179,12 +181,12 @@ def _more_levels(params: Params) -> str:
     return "raise the depth, or use bootstrap=True"
 
 
-def _limit(operation: graph.Operation, limits: Sequence[float]) -> float:
+def _limit(operation: graph.Operation, limits: Sequence[float], params: Params) -> float:
     match operation:
         case graph.Add(constant):
             return sum(limits) + float(np.abs(constant).max())
         case graph.Scale(weight):
-            return limits[0] * float(np.abs(weight).max())
+            return limits[0] * (float(np.abs(weight).max()) + _ROUNDING / (1 << params.scale_bits))
         case graph.Bootstrap(bound):
-            return BOOTSTRAP_SLACK * bound
+            return operations.bootstrap_limit(params, bound)
     return math.prod(limits)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import copyreg
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+from fheaccel._native import Poly
 from fheaccel.api import origins, records
 from fheaccel.api.client import Client
 from fheaccel.core import container, limits
-from fheaccel.core.errors import DeviceError, FileError
+from fheaccel.core.errors import DeviceError, FileError, InputError
+from fheaccel.core.keys import SwitchKey
 from fheaccel.core.paths import SECRET_KINDS, as_path, stored_kind
 from fheaccel.core.shortage import survives_shortage
 from fheaccel.core.wiping import wiping
@@ -58,3 +61,15 @@ def _already_holds(path: Path, obj: Any) -> bool:
         with suppress(FileError):
             return identity(load(path)) == identity(obj)
     return False
+
+
+def _refuse_pickling(_: object) -> NoReturn:
+    raise InputError(
+        "ciphertexts and keys cannot be pickled or copied deeply; they never change, so share the "
+        "one object, or between processes use fheaccel.save and fheaccel.load"
+    )
+
+
+# Instead of Python's own error, which names only a private class.
+copyreg.pickle(Poly, _refuse_pickling)
+copyreg.pickle(SwitchKey, _refuse_pickling)

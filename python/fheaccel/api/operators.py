@@ -95,9 +95,17 @@ class Operators(ABC):
         if isinstance(other, Operators):
             other.__rtruediv__(self)
         divisor = self._vector(other)
-        if not divisor.all():
+        if np.abs(divisor).min() < np.finfo(float).tiny:
             raise InputError("division by zero; use a divisor without zeros")
         return self._with_plain(graph.Scale, self._vector(1 / divisor))
+
+    def __matmul__(self, other: Any) -> NoReturn:
+        raise InputError(
+            "an encrypted vector has no matrix product; compile a torch.nn.Linear, or sum its "
+            "rotations times the matrix's diagonals"
+        )
+
+    __rmatmul__ = __matmul__
 
     def __rtruediv__(self, other: Any) -> NoReturn:
         raise InputError("cannot divide by an encrypted value; approximate 1 / x by a polynomial")

@@ -190,7 +190,7 @@ def compile(
 
         graph = lower(model, calibration, max_slots, max_error)
     elif callable(model):
-        graph = tracing.trace(model, calibration, max_slots, params.plain_modulus if params else 0)
+        graph = tracing.trace(model, calibration, max_slots, params)
     else:
         raise CompileError(f"cannot compile {type(model).__name__}; give a module or a function")
     return from_graph(graph, params, int(batch), ranks)

@@ -93,8 +93,8 @@ class SecretKey:
             )
         if largest > ciphertext._limit * (1 + _TOLERANCE):
             raise RangeError(
-                "the result is larger than the bound of an earlier bootstrap allows, so it cannot "
-                "be trusted; pass the largest magnitude as bootstrap(bound=...)"
+                "the result cannot be trusted, because an earlier value was larger than declared; "
+                "raise max_value, or pass the largest magnitude as bootstrap(bound=...)"
             )
         values = slots[: len(ciphertext)]
         values = values.copy() if ciphertext._is_complex else values.real.copy()

@@ -15,6 +15,7 @@ from fheaccel.api.values import as_integer
 from fheaccel.compiler import graph
 from fheaccel.core.arrays import Array, as_numbers, next_power_of_two
 from fheaccel.core.errors import CompileError, FheError, InputError
+from fheaccel.core.params import Params
 
 # Each value, given or computed, may be this many times the largest that it is on the examples.
 _MARGIN = 2.0
@@ -43,14 +44,43 @@ def streams(function: Callable[[int], _T], count: int) -> list[_T]:
     return results
 
 
+@dataclass
+class _Tape:
+    """What one call of the function has recorded."""
+
+    traced: graph.Graph
+    params: Params | None
+    # Of any value, even one that leads to no result: its length, and the span of its rotations.
+    longest: int = 0
+    reach: int = 0
+
+    def add(
+        self,
+        operation: graph.Operation,
+        inputs: tuple[int, ...],
+        examples: Array,
+        length: int,
+        is_complex: bool,
+    ) -> int:
+        nodes, self.longest = self.traced.nodes, max(self.longest, length)
+        name = f"{type(operation).__name__.lower()} #{len(nodes)}" if inputs else "input"
+        largest = float(np.abs(examples).max(initial=0))
+        if not np.isfinite(largest):
+            raise CompileError(f"{name} overflows on the examples; scale the data down")
+        bound = _MARGIN * largest or (min(self.params.max_value, 1.0) if self.params else 1.0)
+        slots, stream = examples.shape[1], _stream.get() if inputs else ()
+        return self.traced.add(
+            graph.Node(operation, inputs, slots, bound, name, is_complex, stream)
+        )
+
+
 @dataclass(frozen=True, eq=False)
 class _Traced(Operators):
-    _graph: graph.Graph
+    _tape: _Tape
     _index: int
     _examples: Array  # A row of slots for each.
     _length: int
     _is_complex: bool
-    _modulus: int
     _shifts: tuple[int, int] = (0, 0)  # The least and the greatest rotation that leads here.
 
     @property
@@ -59,7 +89,7 @@ class _Traced(Operators):
 
     @property
     def _plain_modulus(self) -> int:
-        return self._modulus
+        return self._tape.params.plain_modulus if self._tape.params else 0
 
     def _apply(
         self, operation: graph.Operation, others: list[Self], length: int, is_complex: bool
@@ -69,16 +99,14 @@ class _Traced(Operators):
         shifts = [shift for x in operands for shift in x._shifts]
         if isinstance(operation, graph.Rotate):
             shifts = [0, *(shift + operation.steps for shift in shifts)]
+        self._tape.reach = max(self._tape.reach, max(shifts) - min(shifts))
         if isinstance(operation, graph.Bootstrap):
-            calibrated = self._graph.nodes[self._index].bound
+            calibrated = self._tape.traced.nodes[self._index].bound
             operation = replace(operation, bound=max(operation.bound, calibrated))
-        name = f"{type(operation).__name__.lower()} #{len(self._graph.nodes)}"
         inputs = tuple(x._index for x in operands)
-        node = _node(operation, inputs, examples, name, is_complex)
-        index = self._graph.add(replace(node, stream=_stream.get()))
         return replace(
             self,
-            _index=index,
+            _index=self._tape.add(operation, inputs, examples, length, is_complex),
             _examples=examples,
             _length=length,
             _is_complex=is_complex,
@@ -86,7 +114,7 @@ class _Traced(Operators):
         )
 
     def _port(self) -> graph.Port:
-        bound = self._graph.nodes[self._index].bound
+        bound = self._tape.traced.nodes[self._index].bound
         positions = np.arange(self._length)
         return graph.Port(
             (self._length,), (self._index,), self.slots, positions, 1.0, bound, self._is_complex
@@ -94,20 +122,19 @@ class _Traced(Operators):
 
 
 def trace(
-    function: Callable[..., Any], examples: Any, max_slots: int, modulus: int = 0
+    function: Callable[..., Any], examples: Any, max_slots: int, params: Params | None
 ) -> graph.Graph:
     """Integers have no ranges, so with a modulus the examples give only the shapes."""
     batches = _batches(function, examples, max_slots)
     shapes = [batch[:0] for batch in batches]
     # A first call without examples finds how few slots keep rotations from wrapping around, so
     # that the function means what it would on ciphertexts with all the ring's slots.
-    _, results = _call(function, shapes, max_slots, modulus)
-    lengths = [len(x) for x in results] + [batch.shape[1] for batch in batches]
-    reach = max(x._shifts[1] - x._shifts[0] for x in results)
-    slots = min(next_power_of_two(max(lengths) + reach), max_slots)
-    traced, results = _call(function, shapes if modulus else batches, slots, modulus)
-    traced.outputs += [x._port() for x in results]
-    return traced
+    tape, _ = _call(function, shapes, max_slots, params)
+    slots = min(next_power_of_two(tape.longest + tape.reach), max_slots)
+    is_exact = params and params.plain_modulus
+    tape, results = _call(function, shapes if is_exact else batches, slots, params)
+    tape.traced.outputs += [x._port() for x in results]
+    return tape.traced
 
 
 def _batches(function: Callable[..., Any], examples: Any, max_slots: int) -> list[Array]:
@@ -136,15 +163,15 @@ def _required_arguments(function: Callable[..., Any]) -> int:
 
 
 def _call(
-    function: Callable[..., Any], batches: Sequence[Array], slots: int, modulus: int
-) -> tuple[graph.Graph, list[_Traced]]:
-    traced, arguments = graph.Graph(), []
+    function: Callable[..., Any], batches: Sequence[Array], slots: int, params: Params | None
+) -> tuple[_Tape, list[_Traced]]:
+    tape, arguments = _Tape(graph.Graph(), params), []
     for batch in batches:
         examples = np.pad(batch, [(0, 0), (0, slots - batch.shape[1])])
         is_complex = np.iscomplexobj(batch)
-        index = traced.add(_node(graph.Input(), (), examples, "input", is_complex))
-        arguments.append(_Traced(traced, index, examples, batch.shape[1], is_complex, modulus))
-    traced.inputs += [x._port() for x in arguments]
+        index = tape.add(graph.Input(), (), examples, batch.shape[1], is_complex)
+        arguments.append(_Traced(tape, index, examples, batch.shape[1], is_complex))
+    tape.traced.inputs += [x._port() for x in arguments]
     try:
         # A function that is compiled within a stream does not belong to it.
         context = copy_context()
@@ -158,24 +185,9 @@ def _call(
             "and use only +, -, *, **, / by a constant, rotate, conjugate and bootstrap"
         ) from error
     results = list(returned) if isinstance(returned, tuple | list) else [returned]
-    if not results or not all(isinstance(x, _Traced) and x._graph is traced for x in results):
+    if not results or not all(isinstance(x, _Traced) and x._tape is tape for x in results):
         raise CompileError("the function must return ciphertexts computed from its arguments")
-    return traced, results
-
-
-def _node(
-    operation: graph.Operation,
-    inputs: tuple[int, ...],
-    examples: Array,
-    name: str,
-    is_complex: bool,
-) -> graph.Node:
-    largest = float(np.abs(examples).max(initial=0))
-    if not np.isfinite(largest):
-        raise CompileError(f"{name} overflows on the examples; scale the data down")
-    return graph.Node(
-        operation, inputs, examples.shape[1], _MARGIN * largest or 1.0, name, is_complex
-    )
+    return tape, results
 
 
 def _evaluate(operation: graph.Operation, operands: Sequence[Array]) -> Array:

@@ -13,12 +13,15 @@ from fheaccel.circuits import bootstrap, correlation, linear, polynomial
 from fheaccel.compiler import graph, integer_operations
 from fheaccel.core.arrays import Plain
 from fheaccel.core.errors import RangeError
+from fheaccel.core.params import Params
 from fheaccel.schemes.ckks.simulator import Simulator
 from fheaccel.schemes.evaluation.evaluator import Combination, Evaluator, Schedule, Value
 from fheaccel.schemes.integers.arithmetic import Integers
 
 # Below this, a bootstrap's own noise outweighs what a tighter bound would gain.
 _SMALLEST_BOUND = 2.0**-4
+# The sine's error grows with the cube, so a bootstrap is still accurate this far beyond its bound.
+_BOOTSTRAP_SLACK = 4
 
 _schedules: WeakKeyDictionary[graph.Linear, Schedule] = WeakKeyDictionary()
 
@@ -44,7 +47,7 @@ def run(ev: Evaluator, operation: graph.Operation, inputs: Sequence[Value], leve
     output = ev.params._levels[level]
     match operation:
         case graph.Bootstrap(bound, is_complex):
-            bound = _usable_bound(ev, bound)
+            bound = _usable_bound(ev.params, bound)
             if isinstance(ev, Simulator):
                 return bootstrap.simulate(ev, inputs[0], output, bound, is_complex)
             return bootstrap.bootstrap(ev, inputs[0], output, bound, is_complex)
@@ -98,11 +101,17 @@ def run_pair(
     if isinstance(ev, Simulator):
         return [run(ev, graph.Bootstrap(bound, False), [x], level) for x in inputs]
     x, y = inputs
-    return bootstrap.bootstrap_pair(ev, x, y, ev.params._levels[level], _usable_bound(ev, bound))
+    output = ev.params._levels[level]
+    return bootstrap.bootstrap_pair(ev, x, y, output, _usable_bound(ev.params, bound))
 
 
-def _usable_bound(ev: Evaluator, bound: float) -> float:
-    return min(max(bound, _SMALLEST_BOUND), ev.params.max_value)
+def bootstrap_limit(params: Params, bound: float) -> float:
+    """The largest magnitude that a bootstrap with that bound is trusted with."""
+    return _BOOTSTRAP_SLACK * _usable_bound(params, bound)
+
+
+def _usable_bound(params: Params, bound: float) -> float:
+    return min(max(bound, _SMALLEST_BOUND), params.max_value)
 
 
 def leads_pair(operation: graph.Operation) -> bool:

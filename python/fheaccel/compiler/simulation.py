@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from fheaccel.compiler import integer_operations
+from fheaccel.compiler import integer_operations, operations
 from fheaccel.compiler.executor import execute
 from fheaccel.compiler.graph import Bootstrap, Node, Polynomial
 from fheaccel.compiler.placement import Placement
@@ -19,8 +19,6 @@ from fheaccel.schemes.evaluation.evaluator import Value
 
 # Samples run in groups of about this many slots, which stay in cache.
 _GROUP_SLOTS = 1 << 16
-# The sine's error grows with the cube, so a bootstrap is still accurate this far beyond its bound.
-BOOTSTRAP_SLACK = 4
 
 
 def simulate(params: Params, placement: Placement, inputs: Sequence[Array]) -> list[Array]:
@@ -66,7 +64,7 @@ def _run(ev: Simulator, placement: Placement, inputs: Sequence[Array], first: in
         if isinstance(node.operation, Polynomial):
             limit = 1.0
         elif isinstance(node.operation, Bootstrap):
-            limit = BOOTSTRAP_SLACK * node.operation.bound
+            limit = operations.bootstrap_limit(ev.params, node.operation.bound)
         for i in node.inputs:
             check(node, i, values[i], limit)
 

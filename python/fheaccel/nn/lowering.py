@@ -28,6 +28,8 @@ _NOISE = 1e-6
 _RELU_SCALE_BITS = 35  # Its noise is a hundredth of that error, on a twelfth fewer limbs.
 _STEP_BOUND = 1.1  # The step in a ReLU overshoots beside its edge.
 _MAX_DRIFT = 16.0  # How far above 1 slots may grow where that saves a level.
+# Terms that cancel by more would overflow, and their noise outweighs what a tighter range gains.
+_MAX_CANCELLATION = 256.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +98,8 @@ class _LayerWriter:
         terms = list(zip(affine.maps, inputs, strict=True))
         # A layer that is silent in calibration still receives its inputs' errors.
         errors = [_largest_image(linear, x.error * x.unit) for linear, x in terms]
-        limit = MARGIN * max(self.peaks.result, sum(errors)) or 1.0
+        least = float(self.peaks.terms.max()) / _MAX_CANCELLATION
+        limit = MARGIN * max(self.peaks.result, sum(errors), least) or 1.0
         unit = self._free_unit(terms, limit, ceiling) or limit
         bound = limit / unit
         summands: list[list[int]] = [[] for _ in range(self.layout.ciphertexts)]

@@ -11,11 +11,13 @@ from functools import cache
 
 import mpmath
 import numpy as np
+from numpy.polynomial.chebyshev import chebval
 
 from fheaccel.circuits import polynomial
 from fheaccel.core.arrays import Reals
 from fheaccel.core.bootstrap_levels import DOUBLE_ANGLES, MESSAGE_RATIO, REDUCTION_STEPS
 from fheaccel.core.chain import Level
+from fheaccel.core.errors import ParameterError
 from fheaccel.core.security import EPHEMERAL_WEIGHT
 from fheaccel.schemes.evaluation.evaluator import Evaluator, Value
 
@@ -26,15 +28,32 @@ RADIUS = LARGEST_INTEGER + 0.25 + 2 / MESSAGE_RATIO
 SHIFT = -0.25 / RADIUS
 
 _DEGREE = (1 << (len(REDUCTION_STEPS) - DOUBLE_ANGLES - 1)) - 1
+_WORST_ERROR = 2.0**-18  # As a share of the bound.
 
 
 def sine(ev: Evaluator, x: Value, levels: Sequence[Level]) -> Value:
     """`levels` runs from x's own down to the result's."""
     square = polynomial.double_angle(ev, x, levels[1])
-    y = polynomial.evaluate(ev, square, cosine_coefficients(), levels[1:-DOUBLE_ANGLES])
+    y = polynomial.evaluate(ev, square, _checked_coefficients(), levels[1:-DOUBLE_ANGLES])
     for level in levels[-DOUBLE_ANGLES:]:
         y = polynomial.double_angle(ev, y, level)
     return y
+
+
+@cache
+def _checked_coefficients() -> Reals:
+    """The interval follows the ephemeral secret's weight, but the levels fix the degree."""
+    coefficients = cosine_coefficients()
+    position = np.arange(-LARGEST_INTEGER, LARGEST_INTEGER + 1) / RADIUS + SHIFT
+    zeros = chebval(2 * position**2 - 1, coefficients)
+    for _ in range(DOUBLE_ANGLES):
+        zeros = 2 * zeros**2 - 1
+    if not np.abs(zeros).max() * MESSAGE_RATIO / (2 * np.pi) < _WORST_ERROR:
+        raise ParameterError(
+            f"a bootstrap's polynomial of degree {_DEGREE} is too short for an ephemeral secret of "
+            f"weight {EPHEMERAL_WEIGHT}; lower the weight, or give the reduction more levels"
+        )
+    return coefficients
 
 
 @cache

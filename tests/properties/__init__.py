@@ -1,0 +1,1 @@
+"""Seeded random programs and modules, for test_properties.py."""
