@@ -20,6 +20,8 @@ from fheaccel.models.wiring import Wire, Wiring
 
 # For rows that are scaled as `regression` does.
 WEIGHT_BOUND = 64.0
+# Of the square of 2t, while t is in the range of the cubic.
+_SQUARE_BOUND = 1024.0
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Descent:
         shape = self._shape(max_slots)
         slots = min(shape[1] * self.width, max_slots)
         row_bound = math.sqrt(self.rows) + 1
-        wiring = Wiring(row_bound * WEIGHT_BOUND)
+        wiring = Wiring(max(row_bound * WEIGHT_BOUND, _SQUARE_BOUND))
         rows = wiring.input(shape, slots, row_bound)
         (state,) = wiring.input((self.width,), self.width, WEIGHT_BOUND, is_complex=True)
         count = len(rows) // shape[0]

@@ -124,6 +124,13 @@ def test_the_program_does_not_depend_on_the_data():
     assert identity(0) == identity(1)
 
 
+def test_the_declared_bounds_hold_for_three_rows():
+    data = Dataset(("x",), np.array([[1.0], [2.0], [3.0]]), "y", np.eye(3)[2], ("no", "yes"))
+    learner = learners.Linear(data, regression.logistic(data, 30, 256, 2.0))
+    result = from_graph(learner.graph(512), TINY).simulate(*learner.inputs(512))
+    np.testing.assert_allclose(learner.weights(result), learner.in_cleartext(), rtol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
