@@ -107,6 +107,13 @@ def test_predictions_with_encrypted_weights():
     np.testing.assert_allclose(program.simulate(rows, weights), rows[:100] @ weights, atol=1e-4)
 
 
+@pytest.mark.parametrize("steps", [regression.linear_descent(2, 40), mlp.Training((2, 2, 2), 8)])
+def test_a_program_that_mixes_slot_counts_can_be_sent(steps, tmp_path):
+    program = from_graph(steps.graph(512), TINY)
+    fa.save(program, tmp_path / "p.fhe")
+    assert str(fa.load(tmp_path / "p.fhe")) == str(program)
+
+
 def test_the_cubic_is_the_nearest_to_the_sigmoid():
     t = np.linspace(-16, 16, 10001)
     nearest = np.polynomial.polynomial.polyfit(t, 1 / (1 + np.exp(t)), [0, 1, 3])

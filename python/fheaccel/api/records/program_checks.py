@@ -128,7 +128,10 @@ def _check_wiring(
         require(are_indices(node.inputs, index), f"node {index} reads one that is not before it")
         operation = node.operation
         slots = operation.matrix.columns if isinstance(operation, graph.Linear) else node.slots
-        require(all(nodes[i].slots == slots for i in node.inputs), f"node {index} has other slots")
+        found = {nodes[i].slots for i in node.inputs}
+        if found and isinstance(operation, graph.Add | graph.Multiply):
+            found = {max(found)}  # The shorter ones repeat.
+        require(found <= {slots}, f"node {index} has other slots")
     given = [index for index, node in enumerate(nodes) if not node.inputs]
     require(inputs and sorted(i for port in inputs for i in port) == given, "its inputs are wrong")
     has_results = outputs and all(are_indices(port, len(nodes)) for port in outputs)
