@@ -137,19 +137,25 @@ def mutate(seed, target):
     return source
 
 
+def use(source, loaded):
+    """In place of that stored file, beside the others of its folder."""
+    stored = _case(source.parent) | {source.name: loaded}
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        if source.parent.name in stored_files.SCHEMES:
+            list(stored_files.compute_with_keys(stored))
+        else:
+            list(stored_files.compute_with_program(stored, serve="keys" in stored))
+
+
 def trial(seed, folder):
     """Says how far the file got."""
     source, stage = mutate(seed, target := folder / "file"), "refused"
     try:
-        stored = _case(source.parent) | {source.name: fa.load(target)}
+        loaded = fa.load(target)
         stage = "refused in use"
-        json.dumps(describe(target)), repr(stored[source.name])
-        fa.save(stored[source.name], folder / "again", overwrite=True)
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-            if source.parent.name in stored_files.SCHEMES:
-                list(stored_files.compute_with_keys(stored))
-            else:
-                list(stored_files.compute_with_program(stored, serve="keys" in stored))
+        json.dumps(describe(target)), repr(loaded)
+        fa.save(loaded, folder / "again", overwrite=True)
+        use(source, loaded)
     except fa.FheError as error:
         assert stage != "refused" or str(target) in str(error), f"{error} names no file"
         return stage

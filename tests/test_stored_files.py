@@ -85,6 +85,8 @@ def test_damage_is_named(source, tmp_path):
         assert "cut short" in refusal(path, data[:length])
     assert "after its last tensor" in refusal(path, data + b"\0")
     assert "newer format version 2" in refusal(path, data.replace(b'"1"', b'"2"', 1))
+    endless = with_header(data, lambda header: header["__metadata__"].update(version=np.inf))
+    assert "header is malformed" in refusal(path, endless)
     assert "not an fheaccel file" in refusal(path, safetensors.numpy.save({"w": np.ones(3)}))
     assert "not an fheaccel file" in refusal(path, b"\x89PNG\r\n\x1a\n" + data)
 
@@ -234,6 +236,21 @@ def test_a_batch_must_have_its_programs_ciphertexts(tmp_path):
             batch = fa.load(forged(tmp_path, f"function/{part}", f"object.{path}", value))
             with pytest.raises(MismatchError, match="does not have its program's ciphertexts"):
                 use(batch)
+
+
+@pytest.mark.parametrize(
+    ("source", "path", "value", "cause"),
+    [
+        ("ckks/keys", "object.keys", {"type": "map", "items": {}}, "lack 'relinearise'"),
+        ("bgv/keys", "object.keys.galois-5.shape.digits", [1], "lack 'galois-5'"),
+        ("function/snapshot", "object.live", [], "of other inputs"),
+        ("function/program", "object.placement.steps.0.node.bound", 1e300, "not finite"),
+    ],
+)
+def test_what_the_fuzzer_found_is_refused(tmp_path, source, path, value, cause):
+    forgery = forged(tmp_path, source, path, value)
+    with pytest.raises(fa.FheError, match=cause):
+        fuzz_files.use(FOLDER / source, fa.load(forgery))
 
 
 def test_a_little_fuzzing(tmp_path):

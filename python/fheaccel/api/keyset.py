@@ -49,7 +49,7 @@ class EvaluationKeys:
     def _require(self, plan: keys.KeyPlan) -> None:
         for name, shape in plan.items():
             key = self._keys.get(name)
-            if key is None or key.shape | shape != key.shape:
+            if key is None or not key.shape.covers(shape):
                 raise MissingKeyError(
                     f"the keys{origins.cite(self)} lack {name!r}, which the program needs; make "
                     "them with Client(program.spec).evaluation_keys()"

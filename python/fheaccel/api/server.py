@@ -143,7 +143,7 @@ class Server(Engine):
         placement, elapsed = self._program._placement, self._program._needs().elapsed
         blank = Snapshot(inputs.params, digest(inputs))
         state: Snapshot = self._group.broadcast(snapshot or blank)
-        if state.inputs != blank.inputs:
+        if state.inputs != blank.inputs or not state.fits(placement):
             raise MismatchError("the checkpoint is of other inputs; give another folder")
 
         def observe(index: int, values: Mapping[int, Value]) -> None:

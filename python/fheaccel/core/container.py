@@ -132,7 +132,7 @@ class Reader:
             raise FileError(f"cannot read {path}: {error.strerror}; check the file") from error
         except limits.Exceeded as error:
             raise self.damaged(str(error)) from None
-        except (KeyError, ValueError, TypeError, AttributeError, RecursionError):
+        except (KeyError, ValueError, TypeError, AttributeError, OverflowError, RecursionError):
             raise self.damaged("its header is malformed") from None
 
     def layout(self, name: str) -> tuple[str, tuple[int, ...]]:

@@ -61,6 +61,9 @@ class KeyShape:
     basis: Basis
     digits: tuple[int, ...]
 
+    def covers(self, other: KeyShape) -> bool:
+        return {*self.basis} >= {*other.basis} and {*self.digits} >= {*other.digits}
+
     def __or__(self, other: KeyShape) -> KeyShape:
         return KeyShape(
             tuple(sorted({*self.basis, *other.basis})), tuple(sorted({*self.digits, *other.digits}))

@@ -13,6 +13,7 @@ from fheaccel.api.gsw import GswCiphertext
 from fheaccel.api.keyset import EvaluationKeys
 from fheaccel.api.records.rules import are_indices, are_slots, require
 from fheaccel.api.secret import PublicKey
+from fheaccel.api.snapshot import Snapshot
 from fheaccel.api.spec import Spec
 from fheaccel.core import keys, limits
 from fheaccel.core.bootstrap_levels import BOTTOM_BITS
@@ -57,6 +58,9 @@ def check_key_record(record: Any, params: Params) -> None:
             )
         case Spec():
             _check_plan(record._keys, record._ranks, params)
+        case Snapshot():
+            results = (x for run in record.results for port in run for x in port)
+            require(all(x.level == params._levels[0] for x in results), "a result is not finished")
         case EncryptedBatch():
             require(record._samples and (record._count is None or record._count > 0), "it is empty")
 

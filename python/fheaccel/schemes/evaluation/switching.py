@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from fheaccel import _native as native
@@ -10,6 +10,7 @@ from fheaccel._native import Poly, Term
 from fheaccel.core import dataflows, keys
 from fheaccel.core.chain import Basis
 from fheaccel.core.dataflows import Flow
+from fheaccel.core.errors import MissingKeyError
 from fheaccel.core.teams import Team
 from fheaccel.schemes.evaluation.residency import Residence
 from fheaccel.schemes.evaluation.streaming import streamed
@@ -37,6 +38,7 @@ class Switcher:
         self.rank = link.rank if link else 0
         self.residency: Mapping[str, Residence] = {}  # Of the keys that are not kept whole.
         self._stored = dict(switch_keys)
+        self._shapes = {name: key.shape for name, key in self._stored.items()}
         self._expanded: dict[str, dict[int, tuple[Poly, Poly]]] = {}
 
     @property
@@ -64,6 +66,7 @@ class Switcher:
         """The halves of each result in turn; see KeySwitch in the runtime."""
         digits = flow.digits(self.rank)
         by_operand: dict[Poly, list[native.KeyUse]] = {}
+        self._require({flow.key_name(purpose) for _, purpose, _ in uses}, flow)
         for operand, purpose, result in uses:
             key = [self._digit(flow.key_name(purpose), digit, flow) for digit in digits]
             use = native.KeyUse(key, keys.galois_of(purpose), result)
@@ -82,6 +85,7 @@ class Switcher:
 
     def whole_key(self, name: str, flow: Flow) -> tuple[Poly, Poly]:
         """One of a single digit."""
+        self._require([name], flow)
         return self._digit(name, 0, flow)
 
     def spread(self, team: Team, dataflow: str, shared: Basis = ()) -> native.Spread:
@@ -89,6 +93,13 @@ class Switcher:
 
     def _team(self, team: Team) -> native.Team:
         return native.Team(self.link, team) if self.link else native.Team()
+
+    def _require(self, names: Iterable[str], flow: Flow) -> None:
+        """A file of keys may hold less than it says."""
+        share = flow.key_share(self.rank)
+        for name in names if share.basis and share.digits else ():
+            if name not in self._shapes or not self._shapes[name].covers(share):
+                raise MissingKeyError(f"the keys lack {name!r} at this level; make them again")
 
     def _digit(self, name: str, digit: int, flow: Flow) -> tuple[Poly, Poly]:
         if name in self.residency:
