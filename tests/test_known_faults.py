@@ -312,6 +312,18 @@ def test_a_function_may_compute_zeros_or_values_that_it_drops(max_value):
     assert_close(program.simulate([1e-3]), [1e-3])
 
 
+def test_a_function_that_scales_small_values_up_gets_a_larger_scale(device):
+    def function(gain):
+        return lambda x: (x / gain) ** 2 * gain * gain
+
+    programs = [fa.compile(function(gain), [1.0]) for gain in (10, 1e5, 3e6)]
+    assert [program.params.scale_bits for program in programs] == [40, 50, 60]
+    client, server = parties(programs[-1], device)
+    assert_close(client.decrypt(server(client.encrypt([0.5]))), [0.25], 2**-7)
+    with pytest.raises(errors.CompileError, match="magnifies its noise"):
+        fa.compile(function(1e12), [1.0])
+
+
 class Layers(nn.Module):
     """Each on the same input, for one export."""
 

@@ -205,7 +205,7 @@ def _params(rng, network, may_be_large):
 def check_module(seed, device="cpu", group=None):
     network, batch = generate(seed)
     with bench_for(seed, device, group, f"t0 of shape {tuple(batch.shape)}\n{network}") as bench:
-        params = _params(bench.rng, network, device == "cpu" and group is None)
+        params = _params(bench.rng, network, bench.is_roomy)
         options = {"batch": bench.rng.choice([1, 1, 2, 4]), "ranks": bench.ranks}
         program = fa.compile(network, batch, params=params, **options)
         count = options["batch"]

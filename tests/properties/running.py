@@ -17,6 +17,7 @@ from fheaccel.core import errors
 from properties import programs
 
 _DATAFLOWS = ["auto", "auto", "broadcast", "input-broadcast", "output-aggregation", "ring"]
+_CHOSEN = ["log_n", "depth", "scale_bits", "max_value"]
 # The errors that each broken limit excuses.
 _EXCUSED = {
     "depth": (errors.LevelError, errors.CompileError),
@@ -44,6 +45,7 @@ class Bench:
     def __init__(self, seed, device, group, folder):
         self.rng, self.device, self.group = random.Random(f"bench {seed}"), device, group
         self.ranks, self.is_first = (group.size, group.rank == 0) if group else (1, True)
+        self.is_roomy = device == "cpu" and group is None  # Fast enough for secure rings.
         self._folder, self._files = Path(folder), 0
         self._saves = self.rng.choice([0, 0.1, 0.5])
 
@@ -172,6 +174,14 @@ def _eager(bench, program, clear):
         yield _judge(found[None], clear[name], name)
 
 
+def _suits_any_parameters(program, clear):
+    """Whether `compile` can choose them, and would take a small ring."""
+    declared = program.declared
+    is_small = declared.depth <= 4 and declared.scale_bits <= 40 and declared.max_value <= 1000
+    is_sound = not any(x.broken for x in clear.values())
+    return is_small and is_sound and not (declared.modulus or declared.bootstrap)
+
+
 def _compiled(bench, program, clear):
     def function(*arguments):
         values = program.run(dict(zip(program.inputs, arguments, strict=True)))
@@ -181,6 +191,11 @@ def _compiled(bench, program, clear):
     examples = tuple(x[: program.declared.examples] for x in inputs)
     options = {"batch": bench.rng.choice([1, 1, 2, 3, 8]), "ranks": bench.ranks}
     params = bench.maybe_saved(program.family.params())
+    if bench.is_roomy and bench.rng.random() < 0.15 and _suits_any_parameters(program, clear):
+        params = fa.compile(function, examples, **options).params
+        chosen = {name: getattr(params, name) for name in _CHOSEN}
+        program = replace(program, declared=replace(program.declared, **chosen), slots=params.slots)
+        clear, params = program.in_the_clear(), None
     with _raising_only_for(*clear.values()):
         compiled = fa.compile(function, examples, params=params, **options)
         all_results = bench.serve(compiled, inputs)

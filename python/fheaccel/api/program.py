@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numbers
 import sys
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fheaccel.accel import workloads
@@ -21,7 +22,7 @@ from fheaccel.core.caching import cached_property
 from fheaccel.core.dataflows import Policy
 from fheaccel.core.devices import format_bytes
 from fheaccel.core.digest import digest
-from fheaccel.core.errors import CompileError, InputError
+from fheaccel.core.errors import CompileError, InputError, RangeError
 from fheaccel.core.params import Params
 from fheaccel.core.security import MAX_LOG_PQ
 from fheaccel.core.shortage import survives_shortage
@@ -31,6 +32,9 @@ from fheaccel.schemes.evaluation.recorder import Ledger
 MOST_SLOTS = 1 << (max(MAX_LOG_PQ) - 1)
 # Python, PyTorch and the tables of twiddles.
 _PROCESS_BYTES = 600 << 20
+# In a function's result, as a share of its range, before the next of these scales is tried.
+_MOST_NOISE = 2.0**-10
+_LARGER_SCALES = (50, 60)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -190,10 +194,39 @@ def compile(
 
         graph = lower(model, calibration, max_slots, max_error)
     elif callable(model):
-        graph = tracing.trace(model, calibration, max_slots, params)
+        graph, probe = tracing.trace(model, calibration, max_slots, params)
+        if params is None:
+            return _precise_enough(graph, probe, int(batch), ranks)
     else:
         raise CompileError(f"cannot compile {type(model).__name__}; give a module or a function")
     return from_graph(graph, params, int(batch), ranks)
+
+
+def _precise_enough(graph: Graph, probe: tracing.Probe, batch: int, ranks: int) -> Program:
+    """A function may scale small values up, and their noise with them."""
+    program = from_graph(graph, None, batch, ranks)
+    # A larger scale would do little for a bootstrap's error.
+    if program.params.bootstrap or _is_precise(program, probe):
+        return program
+    for scale_bits in _LARGER_SCALES:
+        with suppress(CompileError):
+            program = from_graph(replace(graph, scale_bits=scale_bits), None, batch, ranks)
+            if _is_precise(program, probe):
+                return program
+    raise CompileError(
+        "the function magnifies its noise until no parameters keep the result; avoid scaling small "
+        "values up and subtracting large ones, or pass params to accept their error"
+    )
+
+
+def _is_precise(program: Program, probe: tracing.Probe) -> bool:
+    ports = program.spec._outputs
+    try:
+        found = program.simulate(*probe.inputs)
+    except RangeError:
+        return False
+    results = zip(found if ports[1:] else [found], probe.results, ports, strict=True)
+    return all(abs(x - y).max() <= _MOST_NOISE * max(port.bound, 1) for x, y, port in results)
 
 
 def from_graph(

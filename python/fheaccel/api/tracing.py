@@ -19,6 +19,7 @@ from fheaccel.core.params import Params
 
 # Each value, given or computed, may be this many times the largest that it is on the examples.
 _MARGIN = 2.0
+_PROBES = 2
 
 _T = TypeVar("_T")
 _stream: ContextVar[graph.Stream] = ContextVar("stream", default=())
@@ -121,9 +122,17 @@ class _Traced(Operators):
         )
 
 
+@dataclass(frozen=True)
+class Probe:
+    """The first few examples, and the function's results on them."""
+
+    inputs: list[Array]
+    results: list[Array]
+
+
 def trace(
     function: Callable[..., Any], examples: Any, max_slots: int, params: Params | None
-) -> graph.Graph:
+) -> tuple[graph.Graph, Probe]:
     """Integers have no ranges, so with a modulus the examples give only the shapes."""
     batches = _batches(function, examples, max_slots)
     shapes = [batch[:0] for batch in batches]
@@ -134,7 +143,8 @@ def trace(
     is_exact = params and params.plain_modulus
     tape, results = _call(function, shapes if is_exact else batches, slots, params)
     tape.traced.outputs += [x._port() for x in results]
-    return tape.traced
+    expected = [x._examples[:_PROBES, : len(x)] for x in results]
+    return tape.traced, Probe([batch[:_PROBES] for batch in batches], expected)
 
 
 def _batches(function: Callable[..., Any], examples: Any, max_slots: int) -> list[Array]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from fheaccel.compiler import operations
 from fheaccel.compiler.executor import execute
@@ -26,6 +27,7 @@ from fheaccel.schemes.evaluation.recorder import Ledger, Recorder
 _BOOTSTRAP_DEPTH = 14
 # Room above the calibrated bounds, for values that nothing holds to them.
 _HEADROOM = 16
+_LEAST_LEVELLED_SCALE_BITS = 40
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,9 +111,11 @@ def _candidates(graph: Graph) -> list[Params]:
     candidates = []
     if not explicit:
         with suppress(ParameterError):
-            params = Params.ckks(depth, max_value=max_value)
+            bits = max(graph.scale_bits, _LEAST_LEVELLED_SCALE_BITS)
+            make = partial(Params.ckks, depth, scale_bits=bits, max_value=max_value)
+            params = make()
             if params.slots < slots:
-                params = Params.ckks(depth, max_value=max_value, log_n=slots.bit_length())
+                params = make(log_n=slots.bit_length())
             candidates.append(params)
     if explicit or depth > _BOOTSTRAP_DEPTH or not candidates:
         try:
