@@ -62,7 +62,8 @@ def _idle_addresses() -> int:
 
 
 def format_bytes(count: float) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+    bits, unit = (30, "GiB") if count >= 2**30 else (20, "MiB") if count >= 2**20 else (10, "KiB")
+    return f"{count / 2**bits:.1f} {unit}"
 
 
 def memory_of(device: str) -> int:

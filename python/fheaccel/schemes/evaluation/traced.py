@@ -4,7 +4,7 @@ arithmetic. Nothing arrives from other ranks, so they are traced one after anoth
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -90,6 +90,9 @@ class _Keys(Switcher):
     def whole_key(self, name: str, flow: Flow) -> tuple[Poly, Poly]:
         self.switches += self.rank == flow.team[0]
         return super().whole_key(name, flow)
+
+    def _require(self, names: Iterable[str], flow: Flow) -> None:
+        """A trace has every key."""
 
     def _digit(self, name: str, digit: int, flow: Flow) -> tuple[Poly, Poly]:
         if (name, digit) not in self._digits:
