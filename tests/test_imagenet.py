@@ -47,4 +47,4 @@ def test_resnet18_simulates_at_full_size():
     simulated, expected = program.simulate(x), logits(model, x)
     assert program.params.secure
     assert simulated.argmax() == expected.argmax() and expected.argmax() in range(281, 286)  # Cats.
-    assert np.abs(simulated - expected).max() < 0.3
+    assert np.abs(simulated - expected).max() < 0.1
