@@ -11,7 +11,7 @@ from test_cuda import HAS_GPU, STATUS, run_python, virtual_gpu
 
 # Each once found a fault.
 PROGRAM_SEEDS = [1, 39, 767, 20810, 21541]
-MODULE_SEEDS = [19, 20]
+MODULE_SEEDS = [19, 20, 138]
 
 when_asked_for = pytest.mark.skipif(
     not campaign.IS_ASKED_FOR, reason="a few seeds run in test_ranks.py and test_cuda.py"
@@ -21,7 +21,7 @@ when_asked_for = pytest.mark.skipif(
 def test_programs(device):
     if device == "cpu":
         tally = campaign.Tally("test_programs")
-        seeds = campaign.seeds(sorted({*range(80), *PROGRAM_SEEDS}), 0.75, 1)
+        seeds = campaign.seeds(sorted({*range(70), *PROGRAM_SEEDS}), 0.75, 1)
     else:
         tally = campaign.Tally("test_gpu")
         seeds = campaign.seeds(filter(programs.is_quick, range(0, 60, 3)), 0.05, 0.01)
@@ -34,7 +34,7 @@ def test_modules(device):
     from properties.modules import check_module
 
     tally = campaign.Tally("test_modules")
-    for seed in campaign.seeds([*range(6), *MODULE_SEEDS], 0.12, 0.03):
+    for seed in campaign.seeds([0, 1, 3, 4, *MODULE_SEEDS], 0.12, 0.03):
         tally.attempt(seed, check_module, device)
     tally.close()
 

@@ -31,7 +31,7 @@ def check_on_ranks(group, device, seeds):
     outcomes = []
     for seed in seeds:
         check = check_program
-        if seed % _SEEDS_A_SIZE == _SEEDS_A_SIZE - 1:
+        if seed % 13 == 11 and seed % FAMILY:
             from properties.modules import check_module as check
         try:
             outcomes.append(check(seed, device, group))

@@ -28,10 +28,10 @@ class Declared:
         largest = np.max(magnitude, axis=-1, keepdims=True)
         return epsilon * (2 ** (self.log_n / 2) + magnitude) + 2.0**-48 * largest
 
-    def bootstrap_error(self, slots, magnitude, bound):
+    def bootstrap_error(self, magnitude, bound):
         bound = min(max(bound, 1 / 16), self.max_value)
         beyond = np.where(magnitude > bound, magnitude / bound, 0)
-        return bound * (2.0**-17 * max(1, slots / 4096) + 2.0**-19 * beyond**3)
+        return bound * (2.0**-17 + 2.0**-19 * beyond**3)
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,7 +170,7 @@ class Approximate(Vector):
         return self.declared.step_error(self.slots, np.abs(values))
 
     def _bootstrap_error(self, bound):
-        return self.declared.bootstrap_error(self.slots, np.abs(self.values) + self.error, bound)
+        return self.declared.bootstrap_error(np.abs(self.values) + self.error, bound)
 
     def _operand_error(self):
         error = self.error + self._step_error(self.values)

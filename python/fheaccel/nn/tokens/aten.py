@@ -225,7 +225,9 @@ def _reduce(
     moved = replace(_rows(x), labels=np.moveaxis(x.labels, dim[0], -1))
     rows, length, count = moved.rows, moved.labels.shape[-1], call.network.count
     gain = 1 / length if is_mean else 1.0
-    if (rows == rows[..., :1]).all():
+    if length == 1:
+        total = moved
+    elif (rows == rows[..., :1]).all():
         total = _dense(call, moved, np.full((1, length), gain))
     elif np.array_equal(moved.labels - moved.labels[..., :1], (rows % count) * x.term.width) and (
         length == count
