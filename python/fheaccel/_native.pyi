@@ -2,9 +2,11 @@
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import TypeAlias, overload
+from typing import Any, TypeAlias, overload
 
-from fheaccel.core.arrays import Array
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
 
 class CudaDevice:
     name: str
