@@ -134,6 +134,17 @@ def test_an_export_of_any_batch_size_compiles(size):
         np.testing.assert_allclose(ours, theirs.detach(), atol=1e-5)
 
 
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_an_export_of_one_sample_may_squeeze_its_result(outputs):
+    class Squeezing(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).squeeze()
+
+    model, x = Squeezing(3, outputs), torch.rand(5, 3)
+    program = fa.compile(exported(model, [x], 1), x)
+    np.testing.assert_allclose(program.simulate(x), model(x).detach(), atol=1e-5)
+
+
 def test_an_unusable_export_is_explained():
     class Mixing(nn.Module):
         def forward(self, x):

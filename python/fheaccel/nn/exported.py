@@ -103,14 +103,19 @@ def _agree(
         )
         return [result] if isinstance(result, torch.Tensor) else result
 
+    def first(y: torch.Tensor) -> torch.Tensor:
+        """Flat, since `squeeze` leaves a lone sample no batch dimension."""
+        return y.reshape(size, -1)[0]
+
     size = inputs[0].meta["val"].shape[0]
     try:
         with torch.no_grad():
             together = outputs(model, range(SAMPLES))
             return all(
-                len(ours) == SAMPLES and torch.allclose(ours[row], theirs[0], 1e-3, 1e-4)
+                ours.shape[:1] == (SAMPLES,)
+                and torch.allclose(ours[row].ravel(), first(theirs), 1e-3, 1e-4)
                 for row in range(SAMPLES)
                 for ours, theirs in zip(together, outputs(original, [row] * size), strict=True)
             )
-    except RuntimeError:
+    except (RuntimeError, IndexError):
         return False
