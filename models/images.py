@@ -19,6 +19,8 @@ from fheaccel.core.errors import InputError
 from ._patterns import SIDE as SIDE
 from ._patterns import generate
 
+__all__ = ["SAMPLE_PHOTO", "calibration_images", "load_folder", "load_image"]
+
 SAMPLE_PHOTO = Path(__file__).parent / "assets" / "cat.jpg"
 
 _Shrink = Callable[[Image.Image], Image.Image]
@@ -32,7 +34,7 @@ _DECODING_ERRORS = (OSError, SyntaxError, ValueError, EOFError, struct.error)
 def load_image(path: str | os.PathLike[str], side: int = SIDE) -> NDArray[np.uint8]:
     """The central square of a PNG or JPEG, upright and over white, as side x side x 3 bytes.
 
-    Raises InputError if the file is missing, is of another format or is damaged.
+    Raises FheError if the file is missing, is of another format or is damaged.
     """
     return read(path, lambda image: _shrink(image, side), side)
 
@@ -52,7 +54,7 @@ def read(path: str | os.PathLike[str], shrink: _Shrink, side: int) -> NDArray[np
 def load_folder(folder: str | os.PathLike[str], side: int = SIDE) -> NDArray[np.uint8]:
     """Every PNG and JPEG under `folder`, hidden ones apart, in name order, loaded and stacked.
 
-    Raises InputError if there is none, or if one is unreadable.
+    Raises FheError if there is none, or if one is unreadable.
     """
     root = Path(folder)
     if not os.path.isdir(root):

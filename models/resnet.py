@@ -16,6 +16,16 @@ from torch import Tensor, nn
 from fheaccel.core.errors import InputError
 from fheaccel.models.images import as_imagenet, standardise
 
+__all__ = [
+    "CLASSES",
+    "RESNET20_WEIGHTS",
+    "load_weights",
+    "normalise",
+    "resnet8",
+    "resnet20",
+    "to_nchw",
+]
+
 CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 RESNET20_WEIGHTS = Path(__file__).parent / "assets" / "resnet20-cifar10.safetensors"
 
@@ -119,7 +129,7 @@ def stored_state(model: nn.Module) -> dict[str, Tensor]:
 def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
     """Load a safetensors state dict into `model` and return it in evaluation mode.
 
-    Raises InputError, leaving the model as it was, if the file is missing, damaged, made for
+    Raises FheError, leaving the model as it was, if the file is missing, damaged, made for
     another network or holds values that would make the output NaN.
     """
     if not os.path.isfile(path):

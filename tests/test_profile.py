@@ -3,6 +3,7 @@
 import itertools
 import json
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -24,7 +25,7 @@ def streamed(x):
 
 def work(kernels):
     """All but the time, and the step: a bootstrap's constants belong to none in a trace."""
-    return [kernel._replace(step=None, seconds=None) for kernel in kernels]
+    return [replace(kernel, step=None, seconds=None) for kernel in kernels]
 
 
 def profiled(program, inputs, device, group=None):

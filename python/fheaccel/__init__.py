@@ -40,3 +40,8 @@ __all__ = [
     "save",
     "streams",
 ]
+
+
+def __dir__() -> list[str]:
+    """Without the private layers, which importing them makes attributes."""
+    return __all__

@@ -4,3 +4,7 @@ from fheaccel.accel.projection import project
 from fheaccel.accel.report import Projection
 
 __all__ = ["Projection", "project"]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
@@ -22,7 +21,8 @@ from fheaccel.core.paths import as_path, replacing
 _WORD_BYTES = 4
 
 
-class Kernel(NamedTuple):
+@dataclass(frozen=True)
+class Kernel:
     """One call of a kernel or a collective, or in `Profile.totals` all those of a kind."""
 
     kind: str
@@ -89,7 +89,7 @@ class Profile:
     def export(self, path: str | os.PathLike[str]) -> None:
         """Writes the JSON that Perfetto and Chrome's tracing read."""
         with replacing(as_path(path)) as file:
-            perfetto.write(file, self._tracks, [kernel._asdict() for kernel in self.kernels])
+            perfetto.write(file, self._tracks, map(vars, self.kernels))
 
     def __repr__(self) -> str:
         if self._finished is None:

@@ -54,7 +54,7 @@ class Client:
     ) -> EvaluationKeys:
         """Exactly the keys that the program needs.
 
-        Raises DeviceError first if the program would not fit this machine, unless the server is
+        Raises FheError first if the program would not fit this machine, unless the server is
         `remote`.
         """
         if not remote:

@@ -92,7 +92,7 @@ class Program:
     def simulate(self, *inputs: Any) -> Any:
         """What decryption would give, approximation error and noise included, without any keys.
 
-        Raises RangeError, with the layer's name, for an input that leaves the calibrated ranges.
+        Raises FheError, with the layer's name, for an input that leaves the calibrated ranges.
         """
         packed, count = self.spec._pack(inputs)
         return self.spec._unpack(simulation.simulate(self.params, self._placement, packed), count)

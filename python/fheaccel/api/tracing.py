@@ -25,21 +25,21 @@ _T = TypeVar("_T")
 _stream: ContextVar[graph.Stream] = ContextVar("stream", default=())
 
 
-def streams(function: Callable[[int], _T], count: int) -> list[_T]:
-    """The list of `function(0)` to `function(count - 1)`.
+def streams(fn: Callable[[int], _T], count: int) -> list[_T]:
+    """The list of `fn(0)` to `fn(count - 1)`.
 
     In a function that is being compiled, each call's operations are placed on ranks of their own,
     and run side by side as far as they are independent. Elsewhere they run one after another.
     """
-    if not callable(function):
-        raise InputError(f"streams takes a function of an index, not {type(function).__name__}")
+    if not callable(fn):
+        raise InputError(f"streams takes a function of an index, not {type(fn).__name__}")
     if as_integer(count, "the count of streams") < 1:
         raise InputError(f"the count of streams is {count}; use a whole number from 1")
     results = []
     for index in range(count):
         outer = _stream.set((*_stream.get(), (index, int(count))))
         try:
-            results.append(function(index))
+            results.append(fn(index))
         finally:
             _stream.reset(outer)
     return results
