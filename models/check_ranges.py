@@ -16,10 +16,16 @@ from numpy.typing import NDArray
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from .images import calibration_images
-from .resnet import RESNET20_WEIGHTS, load_weights, normalise, resnet8, resnet20, to_nchw
-
-MARGIN = 1.5  # a bound is this many times the largest magnitude seen in calibration
+from fheaccel.models.images import calibration_images
+from fheaccel.models.resnet import (
+    RESNET20_WEIGHTS,
+    load_weights,
+    normalise,
+    resnet8,
+    resnet20,
+    to_nchw,
+)
+from fheaccel.nn.calibration import MARGIN
 
 
 class _ReluRecorder(TorchFunctionMode):

@@ -15,9 +15,8 @@ from PIL import ExifTags, Image, ImageOps, JpegImagePlugin, PngImagePlugin
 
 from fheaccel.api.legend import Pictures
 from fheaccel.core.errors import InputError
-
-from ._patterns import SIDE as SIDE
-from ._patterns import generate
+from fheaccel.models._patterns import SIDE as SIDE
+from fheaccel.models._patterns import generate
 
 __all__ = ["SAMPLE_PHOTO", "calibration_images", "load_folder", "load_image"]
 

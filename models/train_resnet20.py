@@ -22,7 +22,8 @@ from PIL import Image
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from .resnet import CLASSES, normalise, resnet20, stored_state
+from fheaccel.models.digits import load_labelled
+from fheaccel.models.resnet import CLASSES, normalise, resnet20, stored_state
 
 JPEG_TRAIN = "cifar10-train-jpeg.tar.xz"
 LOSSLESS_TRAIN = "cifar10-train-1000.npz"
@@ -51,8 +52,7 @@ def read_jpegs(archive: Path) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
 
 
 def read_npz(path: Path) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
-    with np.load(path) as file:
-        return file["images"], file["labels"].astype(np.int64)
+    return load_labelled(path, (32, 32, 3))
 
 
 def augment(x: Tensor, side: int, crop: int) -> Tensor:

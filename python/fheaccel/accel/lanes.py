@@ -13,11 +13,10 @@ import numpy as np
 from fheaccel.accel import measuring
 from fheaccel.accel.analytic import MEMORY
 from fheaccel.accel.chip import Chip, Engines
-from fheaccel.accel.report import Projection, outcome
+from fheaccel.accel.report import TIMELINE_PARTS, Projection, outcome
 from fheaccel.circuits.layerwise.tuner import Layer, Platform, Tuned, describe, tune
 from fheaccel.core.errors import ChipError
 
-_TIMELINE_PARTS = 200
 # The range of the paper's sweep.
 _ENGINES, _LANES = [1 << i for i in range(1, 11)], [1 << i for i in range(2, 14)]
 
@@ -89,7 +88,7 @@ def run(name: str, network: Sequence[Tuned], chip: Chip) -> Projection:
         uses.append(busy)
 
     ends = np.cumsum([0, *times])
-    moments = np.linspace(0, ends[-1], _TIMELINE_PARTS + 1)
+    moments = np.linspace(0, ends[-1], TIMELINE_PARTS + 1)
     done = {unit: np.cumsum([0, *(busy[unit] for busy in uses)]) for unit in uses[0]}
     totals = {unit: float(each[-1]) for unit, each in done.items()}
     return Projection(

@@ -15,14 +15,12 @@ from fheaccel.accel.analytic import Bound
 from fheaccel.accel.blocks import Block, Call
 from fheaccel.accel.chip import Chip
 from fheaccel.accel.profiling import Profile
-from fheaccel.accel.report import Projection, outcome
+from fheaccel.accel.report import TIMELINE_PARTS, Projection, outcome
 from fheaccel.accel.scheduling import Timing
 from fheaccel.accel.workloads import Compiled, Workload
 from fheaccel.core.arrays import Array
 from fheaccel.core.errors import InputError
 from fheaccel.core.shortage import survives_shortage
-
-_TIMELINE_PARTS = 200
 
 Inspector = Callable[[Block, native.Schedule], None]
 
@@ -97,7 +95,7 @@ def run(
         _bound([priced[call.block].bound for call in calls], chip) if chip.is_static else seconds
     )
 
-    moments = np.linspace(0, seconds, _TIMELINE_PARTS + 1)
+    moments = np.linspace(0, seconds, TIMELINE_PARTS + 1)
     resources = [*chip.units.present, analytic.MEMORY] + [analytic.LINK] * (chip.count > 1)
     done: dict[str, Array] = {name: np.zeros(len(moments)) for name in resources}
     traffic, by_operation = defaultdict[str, float](float), defaultdict[str, float](float)
@@ -113,7 +111,7 @@ def run(
         for name, count in timing.traffic.items():
             traffic[name] += count / repeats
         by_operation[call.block.kind] += timing.seconds * len(call.chips) / chip.count / repeats
-    part = chip.count * seconds / _TIMELINE_PARTS or 1.0
+    part = chip.count * seconds / TIMELINE_PARTS or 1.0
     return Projection(
         workload=workload.name,
         parameters=workload.description or repr(workload.params),

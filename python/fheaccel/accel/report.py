@@ -10,6 +10,8 @@ from fheaccel.accel.chip import Chip
 from fheaccel.core.arrays import Array
 from fheaccel.core.devices import format_bytes
 
+TIMELINE_PARTS = 200
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Projection:

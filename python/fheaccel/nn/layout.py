@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from fheaccel.core.arrays import Array, Reals, next_power_of_two
+from fheaccel.core.caching import cached_property
 from fheaccel.nn.linear_map import LinearMap
 from fheaccel.nn.network import Affine, Layer, Network, Product, Shape
 

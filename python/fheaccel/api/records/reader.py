@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,6 +18,7 @@ from fheaccel.api.secret import SecretKey
 from fheaccel.api.spec import Spec
 from fheaccel.core import container, devices, keys, limits, rlwe
 from fheaccel.core.arrays import Array
+from fheaccel.core.caching import cached_property
 from fheaccel.core.chain import Basis
 from fheaccel.core.errors import FheError
 from fheaccel.core.params import Params
