@@ -9,16 +9,16 @@ values = np.linspace(-1, 1, 8)
 
 # Only rank 0 has the secret. The others pass None, and receive their share of the keys.
 secret = fa.SecretKey(fa.Params.ckks(depth=4)) if group.rank == 0 else None
-keys = secret and secret.evaluation_keys(rotations=[1], ranks=group.size)
+keys = secret.evaluation_keys(rotations=[1], ranks=group.size) if secret else None
 ctx = fa.Context(keys, group=group, keyswitch="ring")
-x = group.broadcast(secret and secret.encrypt(values, slots=8)).to(ctx)
+x = group.broadcast(secret.encrypt(values, slots=8) if secret else None).to(ctx)
 y = (x * x).rotate(1).cpu()
 if secret:
     assert np.allclose(secret.decrypt(y), np.roll(values**2, -1), atol=1e-4)
     print(f"limb-parallel on {group.size} ranks:", secret.decrypt(y).round(3))
 
 
-def powers(x):
+def powers(x: fa.Ciphertext) -> fa.Ciphertext:
     """Each stream runs on half of the ranks."""
     square, cube = fa.streams(lambda i: x ** (i + 2), 2)
     return square + cube
@@ -26,8 +26,8 @@ def powers(x):
 
 program = fa.compile(powers, values, ranks=group.size)
 client = fa.Client(program.spec) if group.rank == 0 else None
-server = fa.Server(program, client and client.evaluation_keys(), group=group)
-result = server(client and client.encrypt(values))
+server = fa.Server(program, client.evaluation_keys() if client else None, group=group)
+result = server(client.encrypt(values) if client else None)
 if client:
     assert np.allclose(client.decrypt(result), values**2 + values**3, atol=1e-4)
     print(f"two streams on {group.size} ranks:", client.decrypt(result).round(3))

@@ -18,6 +18,7 @@ import pytest
 
 import fheaccel as fa
 from fheaccel import _native as native
+from fheaccel.api.replays import Replays
 from fheaccel.core.caching import cached_property
 from test_cuda import on_a_gpu, same_bits
 from test_cuda import pytestmark as needs_cuda
@@ -68,9 +69,11 @@ def meanwhile(work, threads=1):
         future.result()
 
 
-def share_a_server(device, same_bits):
+def share_a_server(device, same_bits, replays=False):
     program, client, keys = job()
     alone, shared = fa.Server(program, keys, "cpu", 1), fa.Server(program, keys, device, 3)
+    if replays:  # A GPU has them anyway. Here the sanitizers see them.
+        shared._replays = Replays(shared._evaluator.ring, 1 << 30)
     inputs = [client.encrypt(row) for row in X]
     with switching_every(1e-5), ThreadPoolExecutor(4) as pool:
         results = list(pool.map(shared, inputs))
@@ -94,9 +97,13 @@ def share_a_context(device, same_bits):
     assert same_bits(results[0], compute(inputs[0], alone))
 
 
-@pytest.mark.parametrize("share", [share_a_server, share_a_context])
-def test_threads_share_the_cpu(share, same_bits):
-    share("cpu", same_bits)
+@pytest.mark.parametrize("replays", [False, True])
+def test_threads_share_a_server(replays, same_bits):
+    share_a_server("cpu", same_bits, replays)
+
+
+def test_threads_share_a_context(same_bits):
+    share_a_context("cpu", same_bits)
 
 
 @needs_cuda
@@ -104,6 +111,19 @@ def test_threads_share_the_cpu(share, same_bits):
 def test_threads_share_a_gpu(same_bits):
     share_a_server("cuda", same_bits)
     share_a_context("cuda", same_bits)
+
+
+def test_threads_compute_while_another_sheds_their_memory(same_bits):
+    program, client, keys = job()
+    server, inputs = fa.Server(program, keys, "cpu", 2), client.encrypt(X[0])
+    expected, ring = server(inputs), server._evaluator.ring
+    peak = ring.reserved_bytes
+    with meanwhile(native.shed_memory), ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(server, [inputs] * 4))
+    assert all(same_bits(result, expected) for result in results)
+    del results
+    native.shed_memory()
+    assert ring.reserved_bytes < peak
 
 
 def test_a_child_works_whenever_it_was_forked():

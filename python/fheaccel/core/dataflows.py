@@ -40,7 +40,7 @@ class Flow:
         if rank not in self.team:
             return ()
         own = teams.share(self.split.extended, self.team, rank)
-        return tuple(prime for prime in self.split.extended if prime in own or prime in self.shared)
+        return tuple([i for i in self.split.extended if i in own or i in self.shared])
 
     def digits(self, rank: int) -> dict[int, Basis]:
         """Those that a rank raises."""

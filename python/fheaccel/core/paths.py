@@ -81,7 +81,8 @@ def _draft(path: Path, mode: int) -> Iterator[BinaryIO]:
     is_nameless = descriptor is not None
     if descriptor is None:
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
-    with open(descriptor, "wb") as file:
+    # A secret must not stay behind in a buffer.
+    with open(descriptor, "wb", 16 if mode == 0o600 else -1) as file:
         yield file
         file.flush()
         os.fsync(descriptor)

@@ -10,7 +10,8 @@ Team: TypeAlias = tuple[int, ...]  # Of n members, member i mod n holds the limb
 
 
 def share(basis: Basis, team: Team, rank: int) -> Basis:
-    return tuple(prime for prime in basis if team[prime % len(team)] == rank)
+    # From a list: each tuple of a generator adds to one of Python's free lists, up to 2,000 each.
+    return tuple([prime for prime in basis if team[prime % len(team)] == rank])
 
 
 def part(team: Team, index: int, count: int) -> Team:
