@@ -96,6 +96,17 @@ def test_a_key_file_that_shrinks_after_loading_is_an_error(secret, tmp_path):
         x * x
 
 
+def test_a_loaded_gsw_ciphertext_does_not_need_its_file(secret, tmp_path):
+    fa.save(secret.encrypt_gsw(1), tmp_path / "bit")
+    gc.collect()
+    descriptors = len(os.listdir("/dev/fd"))
+    bit = fa.load(tmp_path / "bit")
+    assert len(os.listdir("/dev/fd")) == descriptors
+    os.truncate(tmp_path / "bit", 0)
+    x = secret.encrypt(VALUES).to(fa.Context(secret.evaluation_keys()))
+    np.testing.assert_allclose(secret.decrypt(bit * x), VALUES, atol=1e-5)
+
+
 def test_a_secret_is_replaced_only_when_asked(secret, tmp_path):
     path, other = tmp_path / "key", fa.SecretKey(secret.params)
     fa.save(secret, path)

@@ -9,6 +9,7 @@ import numpy as np
 
 from fheaccel._native import Poly, Ring
 from fheaccel.api.client import Client
+from fheaccel.api.keyset import EvaluationKeys
 from fheaccel.api.records import schema
 from fheaccel.api.records.key_checks import check_key_record
 from fheaccel.api.records.params_check import check_params
@@ -156,9 +157,11 @@ class _Reader:
         for body in bodies.values():
             require(self._claim(body, 1) == shape.basis, "a key does not have its shape")
         is_on_disk = isinstance(self._file, container.Reader)
-        return keys.SwitchKey(
+        key = keys.SwitchKey(
             shape, _seed(node), lambda digit, basis: self._poly(bodies[digit], basis), is_on_disk
         )
+        # What is read later holds its file open, and GSW ciphertexts come by the thousand.
+        return key if self._file.kind == EvaluationKeys.__name__ else key.detached()
 
     def _secret(self, node: Any) -> SecretKey:
         coefficients = self.decode(node["coefficients"])
