@@ -316,6 +316,13 @@ def test_bad_parameters(scheme, options, message):
         getattr(fa.Params, scheme)(**{"depth": 6} | options)
 
 
+@pytest.mark.parametrize("operand", [np.array(2**70), range(2**60, 2**60 + 1)])
+def test_a_large_operand_stays_exact_in_any_container(operand):
+    secret, context = setup("bgv")
+    product = secret.encrypt([3]).to(context) * operand
+    assert secret.decrypt(product).tolist() == [3 * int(np.ravel(operand)[0]) % 65537]
+
+
 def test_bad_input():
     (secret, context), (other, _) = setup("bgv"), setup("bfv")
     x, real = secret.encrypt([1.0, True]).to(context), fa.SecretKey(fa.Params.ckks(1, **SMALL))

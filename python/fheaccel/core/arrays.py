@@ -66,9 +66,11 @@ def centred(values: Any, modulus: int) -> Any:
 
 
 def _holds_integers(values: Any) -> bool:
-    if isinstance(values, np.ndarray) and values.dtype != object:
-        return values.dtype.kind in "iu" and values.size > 0
-    if not isinstance(values, list | tuple | np.ndarray) or not len(values):
+    if isinstance(values, np.ndarray):
+        if values.dtype != object:
+            return values.dtype.kind in "iu" and values.size > 0
+        values = [*values.flat]
+    if not (isinstance(values, list | tuple | range) and values):
         return False
     return all(isinstance(x, numbers.Integral) for x in values)
 
