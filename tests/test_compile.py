@@ -258,3 +258,12 @@ def test_a_second_run_allocates_nothing():
 def test_what_cannot_compile_says_why(function, options, message):
     with pytest.raises(errors.CompileError, match=message):
         fa.compile(function, np.ones((2, 4), np.float32), **options)
+
+
+def test_progress_must_be_a_function():
+    program = fa.compile(lambda x: x * x, [1.0], params=small(1))
+    client = fa.Client(program.spec, insecure=True)
+    with pytest.raises(errors.InputError, match="progress is True; give a function"):
+        client.evaluation_keys(progress=True)
+    with pytest.raises(errors.InputError, match="progress is True; give a function"):
+        fa.Server(program, client.evaluation_keys())(client.encrypt([1.0]), progress=True)

@@ -12,7 +12,7 @@ from fheaccel.api.batch import EncryptedBatch
 from fheaccel.api.keyset import EvaluationKeys, require_same_secret
 from fheaccel.api.secret import SecretKey
 from fheaccel.api.spec import Spec
-from fheaccel.api.values import Progress, no_progress, require_type
+from fheaccel.api.values import Progress, check_progress, no_progress, require_type
 from fheaccel.compiler import transit
 from fheaccel.core import devices, flooding, keys
 from fheaccel.core.arrays import Array
@@ -57,6 +57,7 @@ class Client:
         Raises FheError first if the program would not fit this machine, unless the server is
         `remote`.
         """
+        check_progress(progress)
         if not remote:
             devices.choose_device("auto", self.spec._peak_bytes, "the program")
         made = self._key._switch_keys(self.spec._keys, progress or no_progress, "auto")

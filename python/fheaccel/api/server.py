@@ -14,7 +14,7 @@ from fheaccel.api.keyset import EvaluationKeys, require_same_secret
 from fheaccel.api.program import Program
 from fheaccel.api.snapshot import Snapshot
 from fheaccel.api.startup import MAKE_ONCE, Startup, everywhere, require_on_rank_0, resolve_group
-from fheaccel.api.values import Progress, no_progress
+from fheaccel.api.values import Progress, check_progress, no_progress
 from fheaccel.compiler import transit
 from fheaccel.compiler.executor import Execution, Ports, execute
 from fheaccel.core import teams
@@ -101,7 +101,7 @@ class Server(Engine):
         self, inputs: EncryptedBatch | None, *, progress: Progress | None = None
     ) -> EncryptedBatch:
         """The results, on every rank."""
-        inputs, report = self._agreed(inputs), progress or no_progress
+        inputs, report = self._agreed(inputs, progress), progress or no_progress
         samples, width = inputs._samples, len(self._teams)
         rounds = [samples[first : first + width] for first in range(0, len(samples), width)]
         steps, elapsed = self._program._placement.steps, self._program._needs().elapsed
@@ -138,7 +138,7 @@ class Server(Engine):
         keep: Callable[[Snapshot], None],
     ) -> EncryptedBatch:
         """As a call, but from rank 0's snapshot if it has one, and making new ones on the way."""
-        inputs, ev, team = self._agreed(inputs), self._evaluator, self._teams[0]
+        inputs, ev, team = self._agreed(inputs, progress), self._evaluator, self._teams[0]
         assert team == ev.team, "samples that run side by side cannot pause together"
         placement, elapsed = self._program._placement, self._program._needs().elapsed
         blank = Snapshot(inputs.params, digest(inputs))
@@ -170,8 +170,9 @@ class Server(Engine):
         progress(1.0, "done")
         return _answer(inputs, state.results)
 
-    def _agreed(self, own: EncryptedBatch | None) -> EncryptedBatch:
+    def _agreed(self, own: EncryptedBatch | None, progress: Progress | None) -> EncryptedBatch:
         def check() -> None:
+            check_progress(progress)
             require_on_rank_0(self._group, own, EncryptedBatch, "a server's input (client.encrypt)")
             if own is not None:
                 check_inputs(own, self._program, self._label)

@@ -21,6 +21,13 @@ def no_progress(fraction: float, name: str) -> None:
     pass
 
 
+def check_progress(progress: Any) -> None:
+    if progress and not callable(progress):
+        raise InputError(
+            f"progress is {progress!r}; give a function of the fraction done and a name, or None"
+        )
+
+
 def as_vector(values: Any, slots: int, what: str, modulus: int = 0, wraps: bool = False) -> Array:
     """With a modulus, of residues."""
     array = as_residues(values, modulus, what, wraps) if modulus else as_numbers(values, what)
