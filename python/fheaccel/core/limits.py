@@ -29,3 +29,6 @@ NODES = Limit("nodes in one graph", 1 << 17)
 MATRIX_SIDE = Limit("rows or columns in one matrix", 1 << 26)
 PORT_CIPHERTEXTS = Limit("ciphertexts in one input or output", 1 << 12)
 RANKS = Limit("ranks", 1 << 10)
+
+# Every number is below these. A larger real counts as infinite, since a product soon would be.
+INTEGER_BOUND, REAL_BOUND = 1 << 63, 1e100

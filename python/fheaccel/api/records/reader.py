@@ -24,9 +24,6 @@ from fheaccel.core.chain import Basis
 from fheaccel.core.errors import FheError
 from fheaccel.core.params import Params
 
-# Anything larger counts as infinite, since a product with it soon would be.
-_LARGEST = 1e100
-
 
 class Source(Protocol):
     kind: str
@@ -72,8 +69,14 @@ class _Reader:
         if isinstance(node, list):
             return tuple(map(self.decode, node))
         if not isinstance(node, dict):
-            require(not isinstance(node, int) or abs(node) < 1 << 63, "a number is too large")
-            require(not isinstance(node, float) or abs(node) < _LARGEST, "a number is not finite")
+            require(
+                not isinstance(node, int) or abs(node) < limits.INTEGER_BOUND,
+                "a number is too large",
+            )
+            require(
+                not isinstance(node, float) or abs(node) < limits.REAL_BOUND,
+                "a number is not finite",
+            )
             return node
         match node["type"]:
             case "map":
@@ -118,7 +121,9 @@ class _Reader:
         if (kind, name) not in self._arrays:
             require(self._file.layout(name)[0] != "uint32", f"tensor {name} is a polynomial")
             array = self._file.tensor(name)
-            is_finite = array.dtype.kind != "f" or float(np.abs(array).max(initial=0)) < _LARGEST
+            is_finite = (
+                array.dtype.kind != "f" or float(np.abs(array).max(initial=0)) < limits.REAL_BOUND
+            )
             require(is_finite, f"tensor {name} is not finite")
             if kind == "complex-array":
                 require(array.ndim > 1 and len(array) == 2, f"tensor {name} is not complex")

@@ -55,7 +55,13 @@ class _Writer:
         match obj:
             case np.generic():
                 return self.encode(obj.item())
-            case None | bool() | int() | float() | str():
+            case None | str():
+                return obj
+            case int() | float():
+                if not abs(obj) < (
+                    limits.INTEGER_BOUND if isinstance(obj, int) else limits.REAL_BOUND
+                ):
+                    raise limits.Exceeded("it holds a number that is too large for a file")
                 return obj
             case rlwe.SeededPair():
                 c0 = self._poly(tuple(obj[0].basis), lambda: obj[0], obj.stride)
