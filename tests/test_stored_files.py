@@ -197,6 +197,8 @@ def test_what_could_not_be_loaded_is_not_saved(tmp_path, monkeypatch):
     with pytest.raises(FileError, match=r"cannot write.*a number that is too large"):
         fa.save(fa.SecretKey(program.params).evaluation_keys([1 << 63]), tmp_path / "keys")
     monkeypatch.setattr(limits, "NODES", limits.Limit("nodes", 3))
+    with pytest.raises(fa.FheError, match=r"cannot broadcast.*nodes"):
+        fa.distributed.init().broadcast(program)
     with pytest.raises(FileError, match=r"cannot write.*nodes, and a file's limit is 3"):
         fa.save(program, tmp_path / "program")
     assert not [*tmp_path.iterdir()]

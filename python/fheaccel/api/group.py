@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from fheaccel.api import records
+from fheaccel.core import limits
 from fheaccel.core.arrays import Array
 from fheaccel.core.errors import FheError, InputError, RankError
 from fheaccel.core.extras import require_packages
@@ -95,7 +96,10 @@ def _join(timeout: float) -> Peers:
 def _encode(obj: Any) -> records.Encoded:
     if records.holds_secret(obj):
         raise InputError("ranks talk in the clear, so a secret key is not sent; keep it on rank 0")
-    return records.encode(obj, "broadcast")
+    try:
+        return records.encode(obj, "broadcast")
+    except limits.Exceeded as error:
+        raise InputError(f"cannot broadcast this: {error}; send something smaller") from None
 
 
 class _Received:
