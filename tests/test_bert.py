@@ -61,7 +61,7 @@ def test_any_text_gets_pytorch_s_label(run):
     report = json.loads(run("a film.", "", "😀 好", "--json").stdout)
     assert [row["tokens"] for row in report["texts"]] == [8, 2, 4]
     for row in report["texts"]:
-        assert row["label"] == row["pytorch_label"]
+        assert row["class"] == row["pytorch_class"]
         assert np.allclose(row["logits"], row["pytorch_logits"], atol=0.01)
     assert 0 < report["max_error"] < 0.01 and report["bootstraps"] > 0
 

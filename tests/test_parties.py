@@ -73,7 +73,7 @@ def test_photos_are_classified(monkeypatch):
     pixels = np.stack([*map(images.load_image, ["client/red.png", images.SAMPLE_PHOTO])])
     expected = model(torch.from_numpy(resnet.normalise(pixels))).detach().numpy()
     np.testing.assert_allclose([row["logits"] for row in rows], expected, atol=1e-3)
-    assert [row["label"] for row in rows] == [resnet.CLASSES[i] for i in expected.argmax(1)]
+    assert [row["class"] for row in rows] == [resnet.CLASSES[i] for i in expected.argmax(1)]
     assert Path("client/resnet20.secret").stat().st_mode & 0o777 == 0o600
 
 
@@ -86,7 +86,7 @@ def test_texts_are_classified(folders, monkeypatch):  # noqa: F811
     encoder = Encoder.load(str(model))
     expected = encoder.run(encoder.tokenise(texts, 8))
     np.testing.assert_allclose([row["logits"] for row in rows], expected, atol=0.01)
-    assert [row["label"] for row in rows] == [encoder.labels[i] for i in expected.argmax(1)]
+    assert [row["class"] for row in rows] == [encoder.labels[i] for i in expected.argmax(1)]
     with pytest.raises(fa.FheError, match="has 9 tokens, and the program takes 8"):
         fheaccel("encrypt", "client/v1.0.secret", "a b c d e f g")
     with pytest.raises(fa.FheError, match="give its texts with --texts"):

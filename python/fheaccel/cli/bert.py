@@ -120,7 +120,7 @@ def _report(task: _Task, outcome: Outcome, as_json: bool) -> None:
         row: dict[str, Any] = {"text": text, "tokens": int(real.sum())}
         if task.labels:
             for prefix, logits in ("", ours), ("pytorch_", theirs):
-                row[f"{prefix}label"] = task.labels[logits.argmax()]
+                row[f"{prefix}class"] = task.labels[logits.argmax()]
                 row[f"{prefix}logits"] = logits.tolist()
         else:
             ours, theirs = ours[real > 0], theirs[real > 0]
@@ -146,6 +146,6 @@ def _table(rows: list[dict[str, Any]], is_classifier: bool) -> Table:
             cells = []
             for prefix in "", "pytorch_":
                 logits = " ".join(f"{logit:.3f}" for logit in row[f"{prefix}logits"])
-                cells += [row[f"{prefix}label"], logits]
+                cells += [row[f"{prefix}class"], logits]
         table.add_row(*map(Text, [row["text"], *cells]))
     return table

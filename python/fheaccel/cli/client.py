@@ -154,7 +154,7 @@ def _as_json(path: Path, index: int, sample: tuple[Array, ...], labels: tuple[st
 
     row = {"file": str(path), "sample": index}
     if labels:
-        return row | {"label": labels[sample[0].argmax()], "logits": plain(sample[0])}
+        return row | {"class": labels[sample[0].argmax()], "logits": plain(sample[0])}
     return row | {"outputs": [*map(plain, sample)]}
 
 

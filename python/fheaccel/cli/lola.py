@@ -140,7 +140,7 @@ def _run(job: Job, prepare: Callable[[], _Task], as_json: bool) -> None:
     rows = [
         {
             "path": name,
-            "label": label,
+            "true_class": label,
             "class": task.classes[ours.argmax()],
             "logits": ours.tolist(),
             "pytorch_class": task.classes[theirs.argmax()],
@@ -154,7 +154,7 @@ def _run(job: Job, prepare: Callable[[], _Task], as_json: bool) -> None:
         print(json.dumps({"images": rows, **outcome.figures, "max_error": max_error}, indent=2))
         return
     columns = {"encrypted": "class", "PyTorch": "pytorch_class"}
-    columns |= {"label": "label"} if any(task.labels) else {}
+    columns |= {"label": "true_class"} if any(task.labels) else {}
     table = Table("image", *columns)
     for row in rows:
         table.add_row(Text(Path(row["path"]).name), *(row[key] for key in columns.values()))
