@@ -202,6 +202,7 @@ def files():
         ("keygen f.spec --insecure", r"f\.secret: it would replace a secret key.*--force"),
         ("keygen f.program", r"f\.program holds a program; give a spec"),
         ("keygen f.spec --insecure -o absent/f", "there is no folder absent"),
+        ("keygen f.spec --insecure -o absent/", "there is no folder absent"),
         ("encrypt f.spec x.npy", r"f\.spec holds a spec; give a client's secret"),
         ("encrypt f.secret", "nothing to encrypt"),
         ("encrypt f.secret x.npy long.npy", r"in long\.npy, the input has shape \(5,\)"),

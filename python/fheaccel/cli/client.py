@@ -30,7 +30,7 @@ def keygen(
         ),
     ],
     out: Annotated[
-        Path | None,
+        str | None,
         typer.Option(
             "--out", "-o", metavar="NAME", help="For NAME.secret and NAME.keys, or their folder."
         ),
@@ -74,7 +74,7 @@ def encrypt(
         Path | None, typer.Option(metavar="FILE", help="More texts: lines, CSV or TSV.")
     ] = None,
     out: Annotated[
-        Path | None,
+        str | None,
         typer.Option(
             "--out", "-o", metavar="FILE", help="Or its folder.", show_default="NAME.input"
         ),

@@ -52,7 +52,7 @@ def compile_model(
         ),
     ],
     out: Annotated[
-        Path | None,
+        str | None,
         typer.Option(
             "--out", "-o", metavar="NAME", help="For NAME.program and NAME.spec, or their folder."
         ),

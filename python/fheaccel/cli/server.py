@@ -37,7 +37,7 @@ def evaluate(
         typer.Argument(metavar="INPUT...", help="From `fheaccel encrypt`.", show_default=False),
     ],
     out: Annotated[
-        Path | None,
+        str | None,
         typer.Option(
             "--out",
             "-o",
@@ -91,7 +91,7 @@ def evaluate(
 
 
 def _prepare(
-    program_path: Path, keys_path: Path, inputs: list[Path], out: Path | None, force: bool
+    program_path: Path, keys_path: Path, inputs: list[Path], out: str | None, force: bool
 ) -> _Task:
     """Any fault in any file is found before the long work."""
     if out and inputs[1:] and not os.path.isdir(out):

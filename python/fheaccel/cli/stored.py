@@ -46,11 +46,11 @@ def named(stem: Path, suffix: str) -> Path:
     return Path(f"{stem.with_suffix('') if is_ours else stem}.{suffix}")
 
 
-def destination(out: Path | None, default: Path) -> Path:
-    """A folder stands for the default's name within it."""
-    if out is None:
+def destination(out: str | None, default: Path) -> Path:
+    """A folder stands for the default's name within it. `out` is as typed: Path drops a last /."""
+    if not out:
         return default
-    return out / default.name if os.path.isdir(out) else out
+    return Path(out, default.name) if out.endswith(os.sep) or os.path.isdir(out) else Path(out)
 
 
 def check_output(path: Path, kind: str | None, force: bool, inputs: Sequence[Path] = ()) -> None:
