@@ -107,30 +107,30 @@ def _reshape(build: Builder, x: Value, *args: Any) -> Value:
     return replace(x, shape=build.shape)
 
 
-def _all(names: str, converter: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+def alike(names: str, converter: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
     return dict.fromkeys(names.split(), converter)
 
 
 CONVERTERS: dict[str, Callable[..., Any]] = {
-    **_all("conv1d conv2d", linear_ops.convolution),
-    **_all("matmul mm mv", linear_ops.matmul),
+    **alike("conv1d conv2d", linear_ops.convolution),
+    **alike("matmul mm mv", linear_ops.matmul),
     "linear": linear_ops.linear,
     "addmm": linear_ops.addmm,
     "_native_batch_norm_legit_no_training": linear_ops.batch_norm,
     "avg_pool1d": partial(linear_ops.average_pool, 1),
     "avg_pool2d": partial(linear_ops.average_pool, 2),
-    **_all("adaptive_avg_pool1d adaptive_avg_pool2d", linear_ops.adaptive_average_pool),
-    **_all("max_pool1d max_pool1d_with_indices", partial(max_pooling.max_pool, 1)),
-    **_all("max_pool2d max_pool2d_with_indices", partial(max_pooling.max_pool, 2)),
-    **_all("adaptive_max_pool1d adaptive_max_pool2d", max_pooling.adaptive_max_pool),
+    **alike("adaptive_avg_pool1d adaptive_avg_pool2d", linear_ops.adaptive_average_pool),
+    **alike("max_pool1d max_pool1d_with_indices", partial(max_pooling.max_pool, 1)),
+    **alike("max_pool2d max_pool2d_with_indices", partial(max_pooling.max_pool, 2)),
+    **alike("adaptive_max_pool1d adaptive_max_pool2d", max_pooling.adaptive_max_pool),
     "mean": partial(linear_ops.reduction, True),
     "sum": partial(linear_ops.reduction, False),
     "add": _add,
-    **_all("sub subtract", _subtract),
+    **alike("sub subtract", _subtract),
     "rsub": lambda build, x, other, alpha=1: _subtract(build, other, x, alpha),
-    **_all("neg negative", lambda build, x: _multiply(build, x, -1)),
-    **_all("mul multiply", _multiply),
-    **_all("div divide true_divide", _divide),
+    **alike("neg negative", lambda build, x: _multiply(build, x, -1)),
+    **alike("mul multiply", _multiply),
+    **alike("div divide true_divide", _divide),
     "pow": _power,
     "square": lambda build, x: build.product(x, x),
     "relu": lambda build, x: build.activation(x, relu),
@@ -138,11 +138,11 @@ CONVERTERS: dict[str, Callable[..., Any]] = {
     "gelu": lambda build, x, approximate="none": build.activation(x, gelu(approximate)),
     "tanh": lambda build, x: build.activation(x, np.tanh),
     "sigmoid": _sigmoid,
-    **_all("dropout feature_dropout alpha_dropout feature_alpha_dropout", _dropout),
-    **_all("_to_copy alias clone contiguous detach to type_as", _cast),
-    **_all("_unsafe_view flatten reshape squeeze unflatten unsqueeze view", _reshape),
+    **alike("dropout feature_dropout alpha_dropout feature_alpha_dropout", _dropout),
+    **alike("_to_copy alias clone contiguous detach to type_as", _cast),
+    **alike("_unsafe_view flatten reshape squeeze unflatten unsqueeze view", _reshape),
     "slice": _slice,
-    **_all(
+    **alike(
         "cat channel_shuffle chunk concat concatenate constant_pad_nd copy expand expand_as fill "
         "flip index index_select masked_fill movedim narrow pad permute pixel_shuffle "
         "pixel_unshuffle repeat roll select select_scatter slice_scatter split split_with_sizes "

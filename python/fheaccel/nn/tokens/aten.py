@@ -13,6 +13,7 @@ import torch
 
 from fheaccel.core.arrays import Array, Reals
 from fheaccel.nn import aten as flat
+from fheaccel.nn.aten import alike
 from fheaccel.nn.builder import Unsupported, reals
 from fheaccel.nn.network import relu
 from fheaccel.nn.tokens import network as layers
@@ -245,17 +246,13 @@ def _dropout(call: Call, x: View, p: float, train: bool) -> View:
     return x
 
 
-def _all(names: str, converter: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
-    return dict.fromkeys(names.split(), converter)
-
-
 CONVERTERS: dict[str, Callable[..., Any]] = {
     "linear": _linear,
-    **_all("matmul mm bmm", _matmul),
-    **_all("addmm baddbmm", _add_product),
+    **alike("matmul mm bmm", _matmul),
+    **alike("addmm baddbmm", _add_product),
     "scaled_dot_product_attention": _attention,
     "masked_fill": _masked_fill,
-    **_all("softmax _softmax", _softmax),
+    **alike("softmax _softmax", _softmax),
     "layer_norm": partial(_normalise, True),
     "rms_norm": partial(_normalise, False),
     "add": _add,
@@ -277,8 +274,8 @@ CONVERTERS: dict[str, Callable[..., Any]] = {
     "mean": partial(_reduce, True),
     "sum": partial(_reduce, False),
     "dropout": _dropout,
-    **_all("_to_copy alias clone contiguous detach to type_as", lambda call, x, *_, **__: x),
-    **_all(
+    **alike("_to_copy alias clone contiguous detach to type_as", lambda call, x, *_, **__: x),
+    **alike(
         "_unsafe_view chunk expand flatten index index_select movedim mT narrow permute reshape "
         "select slice split split_with_sizes squeeze t transpose unbind unflatten unsqueeze view",
         _rearrange,
