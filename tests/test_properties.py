@@ -10,7 +10,7 @@ from properties.running import check_program
 from test_cuda import HAS_GPU, STATUS, run_python, virtual_gpu
 
 # Each once found a fault.
-PROGRAM_SEEDS = [1, 39, 767, 20810, 21541]
+PROGRAM_SEEDS = [1, 39, 767, 5073, 20810, 21541]
 MODULE_SEEDS = [19, 20, 138]
 
 when_asked_for = pytest.mark.skipif(

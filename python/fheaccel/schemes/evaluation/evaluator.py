@@ -22,6 +22,9 @@ from fheaccel.core.dataflows import BROADCAST, Flow, Policy
 from fheaccel.core.params import Params
 from fheaccel.core.teams import Team
 
+# A bootstrap of huge values takes their scale down to about 1, and a weight's must not follow it.
+_LEAST_WEIGHT_SCALE = 2.0**28
+
 
 @dataclass(frozen=True, eq=False)
 class Value:
@@ -139,7 +142,8 @@ class Evaluator(ABC):
         target = self.chain.basis(level.bits)
         if not combination.products:
             # Limbs beyond what the weights' precision needs are dropped for free.
-            enough = max(level.scale, *(x.level.scale for x in operands))
+            largest = max(x.level.scale for x in operands)
+            enough = max(level.scale, largest, _LEAST_WEIGHT_SCALE * largest / level.scale)
             while self.chain.modulus(source[:-1]) >= self.chain.modulus(target) * round(enough):
                 source = source[:-1]
         scale = level.scale * self.chain.ratio(source, target)
