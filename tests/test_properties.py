@@ -11,7 +11,7 @@ from test_cuda import HAS_GPU, STATUS, run_python, virtual_gpu
 
 # Each once found a fault.
 PROGRAM_SEEDS = [1, 39, 767, 5073, 20810, 21541]
-MODULE_SEEDS = [19, 20, 138]
+MODULE_SEEDS = [19, 20, 77, 138]
 
 when_asked_for = pytest.mark.skipif(
     not campaign.IS_ASKED_FOR, reason="a few seeds run in test_ranks.py and test_cuda.py"

@@ -136,7 +136,8 @@ def stated_errors(network, batch, program, samples):
             sizes = [sums[i] if i in sums else tensors[i].flatten(1).abs() for i in step.inputs]
             sums[index + 1] = sum(size @ gain for size, gain in zip(sizes, gains, strict=True))
             least = sums[index + 1] / 256
-            span = 3 * float(torch.maximum(y.flatten(1).abs() + error, least).max()) or 1.0
+            span = 3 * float(torch.maximum(y.flatten(1).abs() + error, least).max())
+            span = span if y.any() else max(span, 1.0)
         elif step.kind == "product":
             (a, b), (u, v) = before, (x.flatten(1).abs() for x in operands)
             error, span = a * v + b * u + a * b, spans[0] * spans[1]
