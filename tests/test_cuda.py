@@ -229,7 +229,14 @@ def test_small_residual_network(same_bits):
     "selection",
     [
         "test_operations and 3",
-        pytest.param("not (test_operations and 3)", marks=pytest.mark.slow),
+        *(
+            pytest.param(part, marks=pytest.mark.slow)
+            for part in (
+                "residual",
+                "encoder or test_bootstraps",
+                "not (residual or encoder or test_bootstraps or test_operations and 3)",
+            )
+        ),
     ],
 )
 def test_ranks_on_virtual_gpus(selection):

@@ -80,6 +80,12 @@ def test_only_its_owner_reads_a_secret(secret, tmp_path):
     assert stat.S_IMODE(os.stat(tmp_path / "key").st_mode) == 0o600
 
 
+def test_any_other_file_keeps_its_mode(secret, tmp_path):
+    (tmp_path / "file").touch(0o640)
+    fa.save(secret.params, tmp_path / "file")
+    assert stat.S_IMODE(os.stat(tmp_path / "file").st_mode) == 0o640
+
+
 def test_loaded_keys_can_replace_their_own_file(secret, tmp_path):
     fa.save(secret.evaluation_keys(), tmp_path / "keys")
     before = (tmp_path / "keys").read_bytes()

@@ -431,3 +431,10 @@ def four_ranks_and_one(group, device):
 
 def test_four_gpus_or_processes_give_the_result_of_one(device):
     run_ranks(4, four_ranks_and_one, device)
+
+
+@pytest.mark.parametrize("scheme", [fa.Params.ckks, fa.Params.bgv])
+def test_masked_values_are_not_taken_for_data(scheme):
+    secret = fa.SecretKey(scheme(1, log_n=10, insecure=True))
+    with pytest.raises(fa.FheError, match="masked values"):
+        secret.encrypt(np.ma.array([1, 2], mask=[False, True]))

@@ -22,6 +22,7 @@ def next_power_of_two(count: int) -> int:
 
 def as_numbers(values: Any, what: str) -> Array:
     """A finite float64 or complex128 copy of a number, a sequence, an array or a tensor."""
+    _refuse_mask(values, what)
     try:
         array = np.asarray(_without_tensors(values))
         if array.dtype.kind == "O" and all(isinstance(x, numbers.Real) for x in array.flat):
@@ -40,6 +41,7 @@ def as_numbers(values: Any, what: str) -> Array:
 def as_residues(values: Any, modulus: int, what: str, wraps: bool) -> Reals:
     """Whole numbers, as their residues nearest to zero. Unless it `wraps`, none may be as large as
     the modulus, since it would not come back."""
+    _refuse_mask(values, what)
     if not (isinstance(values, numbers.Integral) or _holds_integers(values)):
         values = as_numbers(values, what)
         if (odd := values[(values != np.rint(values.real)) | (np.abs(values) > 2**53)]).size:
@@ -73,6 +75,11 @@ def _holds_integers(values: Any) -> bool:
     if not (isinstance(values, list | tuple | range) and values):
         return False
     return all(isinstance(x, numbers.Integral) for x in values)
+
+
+def _refuse_mask(values: Any, what: str) -> None:
+    if isinstance(values, np.ma.MaskedArray) and values.mask.any():
+        raise InputError(f"{what} has masked values; replace them with its filled method")
 
 
 def _without_tensors(values: Any) -> Any:

@@ -58,6 +58,8 @@ def replacing(path: Path, private: bool = False, over_secret: bool = False) -> I
     try:
         check_target()
         with _draft(draft, 0o600 if private else 0o666) as file:
+            if not private and target.exists():
+                os.fchmod(file.fileno(), target.stat().st_mode & 0o777)
             yield file
         check_target()
         draft.replace(target)
