@@ -90,7 +90,9 @@ def _join(timeout: float) -> Peers:
     require_packages("models", "torch")
     from fheaccel.core.ranks.gloo import Gloo  # Only here, since it needs PyTorch.
 
-    return Peers(rank, size, Gloo(rank, size, master, timeout))
+    peers = Peers(rank, size, Gloo(rank, size, master, timeout))
+    peers.gather("init", None)  # Or a quick rank could end while another is still connecting to it.
+    return peers
 
 
 def _encode(obj: Any) -> records.Encoded:
