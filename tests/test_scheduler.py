@@ -43,7 +43,7 @@ class Run:
 
         program, (sample,) = self.program, self.inputs._samples
         ports = replay(program.params, program._placement, self.chip, self.keys._keys, sample, keep)
-        return replace(self.inputs, _samples=(ports,), _is_result=True)
+        return self.inputs._answered([ports])
 
     def error(self, edit=lambda stream: stream):
         return np.abs(self.client.decrypt(self.result(edit)) - self.program.simulate(X[:1])).max()

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from fheaccel.api import origins
 from fheaccel.compiler.executor import Ports
+from fheaccel.compiler.transit import trimmed
 from fheaccel.core.chain import Level
 from fheaccel.core.errors import MismatchError
 from fheaccel.core.params import Params
@@ -33,6 +34,10 @@ class EncryptedBatch:
     def __repr__(self) -> str:
         samples = f"{len(self)} sample{'s' * (len(self) > 1)}"
         return f"EncryptedBatch({'results' if self._is_result else 'inputs'} of {samples})"
+
+    def _answered(self, results: Sequence[Ports]) -> EncryptedBatch:
+        runs = ([[trimmed(x, self.params) for x in port] for port in run] for run in results)
+        return replace(self, _samples=tuple(runs), _is_result=True)
 
     def _require(self, program_id: str, is_result: bool, forms: Forms, per_run: int) -> None:
         name = f"the batch{origins.cite(self)}"

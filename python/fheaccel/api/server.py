@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import chain
 
@@ -15,7 +15,6 @@ from fheaccel.api.program import Program
 from fheaccel.api.snapshot import Snapshot
 from fheaccel.api.startup import MAKE_ONCE, Startup, everywhere, require_on_rank_0, resolve_group
 from fheaccel.api.values import Progress, check_progress, no_progress
-from fheaccel.compiler import transit
 from fheaccel.compiler.executor import Execution, Ports, execute
 from fheaccel.core import teams
 from fheaccel.core.dataflows import AUTO
@@ -128,7 +127,7 @@ class Server(Engine):
                 whole = iter(self._gather([(x, t) for ports, t in held for p in ports for x in p]))
                 results += [[[next(whole) for _ in port] for port in ports] for ports, _ in held]
         report(1.0, "done")
-        return _answer(inputs, results)
+        return inputs._answered(results)
 
     def _resume(
         self,
@@ -168,7 +167,7 @@ class Server(Engine):
                 result = [self._gather([(x, team) for x in port]) for port in ports]
                 keep(state := replace(blank, results=(*state.results, result)))
         progress(1.0, "done")
-        return _answer(inputs, state.results)
+        return inputs._answered(state.results)
 
     def _agreed(self, own: EncryptedBatch | None, progress: Progress | None) -> EncryptedBatch:
         def check() -> None:
@@ -191,8 +190,3 @@ def check_inputs(inputs: EncryptedBatch, program: Program, keys: EvaluationKeys)
     forms = [[(levels[step.level], step.node.slots) for step in port] for port in steps]
     inputs._require(program._program_id, False, forms, placement.samples)
     require_same_secret(inputs, keys, "the inputs and the server's keys")
-
-
-def _answer(inputs: EncryptedBatch, results: Sequence[Ports]) -> EncryptedBatch:
-    runs = ([[transit.trimmed(x, inputs.params) for x in port] for port in run] for run in results)
-    return replace(inputs, _samples=tuple(runs), _is_result=True)
