@@ -4,7 +4,7 @@ import resource
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Annotated
 
@@ -70,5 +70,9 @@ def progress_bar(title: str) -> Iterator[Progress]:
 
 def peak_memory() -> int:
     """This process's largest resident size, in bytes."""
+    # Linux's rusage starts from the parent's peak.
+    with suppress(OSError), open("/proc/self/status") as status:
+        if peaks := [line.split()[1] for line in status if line.startswith("VmHWM:")]:
+            return int(peaks[0]) * 1024
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024

@@ -1,5 +1,6 @@
 """A client's photos, texts or arrays, as a program's inputs. Nothing here needs PyTorch."""
 
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -78,10 +79,11 @@ def _tokenised(source: Texts, texts: Sequence[str]) -> dict[str, Array]:
     from tokenizers import Tokenizer
 
     try:
-        tokenizer = Tokenizer.from_buffer(source.tokenizer.tobytes())
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        rows = [tokenizer.encode(text).ids for text in encoders.checked_texts(texts)]
+        settings = json.loads(source.tokenizer.tobytes()) | {"truncation": None, "padding": None}
+        tokenizer: Any = Tokenizer.from_str(json.dumps(settings))
+        if hasattr(tokenizer, "compile"):  # From version 1.0, which Transformers may not yet take.
+            tokenizer = tokenizer.compile()
+        rows = [list(tokenizer.encode(text).ids) for text in encoders.checked_texts(texts)]
     except FheError:
         raise
     except Exception as error:  # The library raises nothing narrower.
