@@ -110,7 +110,11 @@ FHEACCEL_INLINE Vec load_odd_lanes(const Vec* from) {
 
 // The upper words of the even lanes' and the odd lanes' products, back in their lanes.
 FHEACCEL_INLINE Vec upper_words(WideVec even, WideVec odd) {
+#if FHEACCEL_LANES == 16 && defined(__AVX512F__)
+  return Vec(_mm512_mask_shuffle_epi32(__m512i(odd), 0x5555, __m512i(even), _MM_PERM_DDBB));
+#else
   return shuffle<odd_from_second>(Vec(even >> 32), Vec(odd));
+#endif
 }
 
 FHEACCEL_INLINE Vec multiply_high(Vec a, Vec b) {
