@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from bench.studies import REED, Study, Table, Workbench
+from bench.studies import PRIML_READINGS, REED, Study, Table, Workbench
 from fheaccel.accel import chip_file
 from fheaccel.models import published
 
@@ -29,7 +29,8 @@ def _times(bench: Workbench, title: str, chip: str, names: Sequence[str]) -> Stu
         if not result.bootstraps:
             ours[name]["ms on the fewest limbs"] = 1e3 * bench(name, chip, table.levels).seconds
     theirs = {name: {"ms": 1e3 * published.SECONDS[name, chip]} for name in names}
-    return Study(title, "Times and counts", ours, theirs)
+    guessed = ", ".join(name for name in names if name in published.GUESSED)
+    return Study(title, f"Times and counts. We had to guess the size of {guessed}", ours, theirs)
 
 
 def f1_applications(bench: Workbench) -> Study:
@@ -43,17 +44,25 @@ def reed_applications(bench: Workbench) -> Study:
 def priml_applications(bench: Workbench) -> Study:
     rows: Table = {}
     chips = {"PriML": "priml", "BTS": "bts", "CraterLake": "craterlake"}
+    run = bench.as_read
     for label, chip in chips.items():
-        rows[f"ms on {label}"] = {name: 1e3 * bench(name, chip).seconds for name in PRIML_WORKLOADS}
+        rows[f"ms on {label}"] = {
+            name: 1e3 * run(name, chip, chip_file.PAPER, 1).seconds for name in PRIML_WORKLOADS
+        }
     for new, old in ("PriML", "BTS"), ("BTS", "CraterLake"):
-        for label, field in ("time", "seconds"), ("energy", "energy_joules"):
-            costs = {
-                name: [getattr(bench(name, chips[each]), field) for each in (new, old)]
-                for name in PRIML_WORKLOADS
-            }
-            rows[f"{label}, {new} against {old}"] = {
-                name: 100 * (1 - after / before) for name, (after, before) in costs.items()
-            }
+        row = rows[f"time, {new} against {old}"] = {}
+        for name in PRIML_WORKLOADS:
+            saved = {}
+            for reading in PRIML_READINGS:
+                after, before = (run(name, chips[each], *reading).seconds for each in (new, old))
+                saved[reading] = 100 * (1 - after / before)
+            row[name] = saved[chip_file.PAPER, 1]
+            row |= {f"{name}, least": min(saved.values()), f"{name}, most": max(saved.values())}
+        row = rows[f"energy, {new} against {old}"] = {}
+        for name in PRIML_WORKLOADS:
+            results = (run(name, chips[each], chip_file.PAPER, 1) for each in (new, old))
+            after, before = (each.energy_joules or 0 for each in results)
+            row[name] = 100 * (1 - after / before)
     title, unit = "PriML: applications (V.B)", "Times, and then the percent saved"
     return Study(title, unit, rows, published.PRIML_APPLICATIONS)
 

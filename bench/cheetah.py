@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Callable
+from dataclasses import replace
 
 from bench.studies import Study, Table, Workbench
 from fheaccel.accel import chip_file, lanes
 from fheaccel.circuits.cheetah.estimates import Alignment
 from fheaccel.circuits.cheetah.packing import Dense, Shape
-from fheaccel.circuits.cheetah.tuner import tune
+from fheaccel.circuits.cheetah.tuner import MOST_WINDOWS, tune
 from fheaccel.models import published
 from fheaccel.models.cheetah import layer_shapes, lenet
+from fheaccel.params.chain import LEAST_BASE_BITS
 from fheaccel.support.arrays import next_power_of_two
 
 _IMAGENET = ("resnet50", "vgg16", "alexnet")
@@ -29,6 +31,12 @@ def cheetah_speedups(_: Workbench) -> Study:
         one_set, tuned = (work(name, "input", per_layer) for per_layer in (False, True))
         both = work(name, "partial", True)
         rows[name] = {"HE-PTune": one_set / tuned, "Sched-PA": tuned / both, "both": one_set / both}
+        # The paper does not give its baseline's digits, so these are as many as the tuner tries.
+        split = (
+            replace(x, setting=replace(x.setting, base_bits=LEAST_BASE_BITS, windows=MOST_WINDOWS))
+            for x in tune(layer_shapes.layers(name), platform, "input", per_layer=False)
+        )
+        rows[name]["both, at most"] = sum(layer.multiplications for layer in split) / both
     large = [name for name in rows if name not in lenet.NAMES]
     for label, names in ("harmonic mean", [*rows]), ("the same without MNIST", large):
         rows[label] = {
@@ -51,9 +59,9 @@ def cheetah_designs(_: Workbench) -> Study:
         ours[row := f"{name} on {engines} x {count}"] = {
             "ms": 1e3 * result.seconds,
             "mm2": result.area_mm2 or 0,
-            "ms, pipelined": 1e3 * result.bound_seconds,
+            "ms, least": 1e3 * result.bound_seconds,
+            "ms, most": 1e3 * result.seconds * theirs_by_formula / words,
             "ms to load weights": 1e3 * words * chip.word_bytes / chip.memory.bandwidth,
-            "Table IV's products, over ours": theirs_by_formula / words,
         }
         theirs[row] = {"ms": milliseconds, "mm2": area}
     return Study("Cheetah: design points (Table VI)", "On engines x lanes", ours, theirs)

@@ -43,7 +43,7 @@ def words(result: fa.Ciphertext | fa.EncryptedBatch) -> list[Array]:
 def resnet20(small: bool, batch: int = 1, ranks: int = 1) -> fa.Program:
     """As `fheaccel run` compiles it."""
     if not small:
-        return compile_resnet20(None, None, None, batch, ranks)[1]
+        return compile_resnet20(None, None, None, batch=batch, ranks=ranks)[1]
     import torch
 
     torch.manual_seed(0)

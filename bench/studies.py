@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeAlias
 
 from fheaccel import Program
 from fheaccel.accel import Projection, chip_file, projection, workloads
+from fheaccel.accel.chip_file import OURS, PAPER
 from fheaccel.models import published, registry
 
 Table: TypeAlias = dict[str, dict[str, float]]
 CINNAMON = ("cinnamon-m", "cinnamon-4", "cinnamon-8", "cinnamon-12")
 REED = ("reed-1024x64", "reed-512x128")
+OTHERS = ("ark", "sharp", "craterlake-14nm")
 _ONE_CHIP = {"chips": 1}
 _OPERATIONS = ("multiply", "rotate", "bootstrap")
+# Its text gives neither the algorithms nor a memory stack's rate. A thousandfold rate stands for a
+# simulator that does not charge for memory at all.
+PRIML_READINGS = list(itertools.product((PAPER, OURS), (0.5, 1, 1000)))
 
 
 @dataclass(frozen=True)
@@ -44,10 +51,12 @@ class Workbench:
         name: str,
         levels: int | None = None,
         log_n: int | None = None,
+        algorithms: str = OURS,
         **changes: Mapping[str, Any],
     ) -> Projection:
-        if (case := json.dumps([workload, name, levels, log_n, changes])) not in self._results:
-            chip = chip_file.load(name, changes)
+        case = json.dumps([workload, name, levels, log_n, algorithms, changes])
+        if case not in self._results:
+            chip = chip_file.load(name, changes, algorithms)
             if workload in workloads.NAMES:
                 work = workloads.named(workload, chip, levels, log_n)
             else:
@@ -58,15 +67,33 @@ class Workbench:
             self._results[case] = projection.run(work, chip)
         return self._results[case]
 
+    def as_read(
+        self, workload: str, name: str, whose: str, memory: float, **changes: Mapping[str, Any]
+    ) -> Projection:
+        """With so many times the memory's bandwidth."""
+        rate = {"bandwidth": f"{memory * chip_file.load(name).memory.bandwidth} B/s"}
+        return self(workload, name, None, None, whose, memory=rate, **changes)
+
 
 def _times(bench: Workbench, title: str, names: Sequence[str], chips: Sequence[str]) -> Study:
-    ours = {name: {chip: 1e3 * bench(name, chip).seconds for chip in chips} for name in names}
-    theirs = {name: {chip: 1e3 * published.SECONDS[name, chip] for chip in chips} for name in names}
+    ours: Table = {}
+    theirs: Table = {}
+    for name in names:
+        for label, whose in ("the paper's algorithms", PAPER), ("ours", OURS):
+            times = (1e3 * bench(name, chip, algorithms=whose).seconds for chip in chips)
+            ours[f"{name}, {label}"] = dict(zip(chips, times, strict=True))
+        reported = {chip: 1e3 * published.SECONDS[name, chip] for chip in chips}
+        theirs[f"{name}, the paper's algorithms"] = reported
     return Study(title, "Milliseconds", ours, theirs)
 
 
 def cinnamon_times(bench: Workbench) -> Study:
-    return _times(bench, "Cinnamon: times (Table 2)", [*bench.workloads, "helr"], CINNAMON)
+    return _times(bench, "Cinnamon: times (Table 2)", bench.workloads, CINNAMON)
+
+
+def other_chips(bench: Workbench) -> Study:
+    names = [name for name in bench.workloads if (name, "ark") in published.SECONDS]
+    return _times(bench, "ARK, SHARP and CraterLake: times", names, OTHERS)
 
 
 def cinnamon_work(bench: Workbench) -> Study:
@@ -84,10 +111,10 @@ def cinnamon_work(bench: Workbench) -> Study:
 
 
 def cinnamon_scaling(bench: Workbench) -> Study:
+    run = partial(bench, "bootstrap", algorithms=PAPER)
     rows = {
         f"{levels} levels left": {
-            chip: bench("bootstrap", "cinnamon-4", levels, network=_ONE_CHIP).seconds
-            / bench("bootstrap", chip, levels).seconds
+            chip: run("cinnamon-4", levels, network=_ONE_CHIP).seconds / run(chip, levels).seconds
             for chip in CINNAMON[1:]
         }
         for levels in (13, 21)
@@ -104,12 +131,12 @@ def cinnamon_keyswitch(bench: Workbench) -> Study:
         "both, batched": ("auto", True, False),
         "both, batched, with streams": ("auto", True, True),
     }
-    alone, rows = bench("bootstrap", "cinnamon-4", network=_ONE_CHIP).seconds, {}
+    run = partial(bench, "bootstrap", "cinnamon-4", algorithms=PAPER)
+    alone, rows = run(network=_ONE_CHIP).seconds, {}
     for label, choices in variants.items():
         flow = dict(zip(("keyswitch", "batching", "streams"), choices, strict=True))
         rows[label] = {
-            link: alone
-            / bench("bootstrap", "cinnamon-4", dataflow=flow, network={"bandwidth": link}).seconds
+            link: alone / run(dataflow=flow, network={"bandwidth": link}).seconds
             for link in ("256 GB/s", "512 GB/s", "1024 GB/s")
         }
     title = "Cinnamon: key switching and link bandwidth (Figure 13)"
@@ -132,11 +159,11 @@ def cinnamon_sensitivity(bench: Workbench) -> Study:
         }
 
     rows: Table = {resource: {} for resource in changes(1)}
-    for name in bench.workloads:
+    for name in bench.workloads[:2]:
         for label, factor in ("halved", 0.5), ("doubled", 2):
             for resource, tables in changes(factor).items():
-                changed = bench(name, chip.name, **tables).seconds
-                rows[resource][f"{name}, {label}"] = bench(name, chip.name).seconds / changed
+                run = partial(bench, name, chip.name, None, None, PAPER)
+                rows[resource][f"{name}, {label}"] = run().seconds / run(**tables).seconds
     return Study(
         "Cinnamon: sensitivity (Figure 16)", "Speed on 4 chips, against the unchanged ones", rows
     )
@@ -147,18 +174,20 @@ def cinnamon_utilisation(bench: Workbench) -> Study:
     areas = {name: chip.parts[name].count * chip.parts[name].area for name in chip.units.present}
     cases = [(name, "cinnamon-4") for name in bench.workloads]
     for name, system in cases + [(bench.workloads[-1], each) for each in CINNAMON[2:]]:
-        use = bench(name, system).utilisation
+        use = bench(name, system, algorithms=PAPER).utilisation
         compute = sum(use[unit] * area for unit, area in areas.items()) / sum(areas.values())
         shares = {"units, by area": compute, "memory": use["memory"], "links": use["link"]}
         rows[f"{name} on {system}"] = {label: 100 * share for label, share in shares.items()}
-    return Study("Cinnamon: utilisation (Figure 15)", "Percent of the time", rows)
+    about = dict.fromkeys(shares, published.CINNAMON_UTILISATION)
+    paper = {f"{name} on {system}": about for name, system in cases}
+    return Study("Cinnamon: utilisation (Figure 15)", "Percent of the time", rows, paper)
 
 
 def cinnamon_cost(bench: Workbench) -> Study:
     ours: Table = {}
     theirs: Table = {}
     for name in bench.workloads:
-        results = [bench(name, chip) for chip in CINNAMON]
+        results = [bench(name, chip, algorithms=PAPER) for chip in CINNAMON]
         spent = [each.seconds * (each.cost_dollars or 0) for each in results]
         reported = [published.SECONDS[name, chip] * published.COSTS[chip] for chip in CINNAMON]
         for table, products in (ours, spent), (theirs, reported):
@@ -167,6 +196,15 @@ def cinnamon_cost(bench: Workbench) -> Study:
             }
     title = "Cinnamon: performance per dollar (Tables 2 and 3)"
     return Study(title, "Against the monolithic chip, for all the dies", ours, theirs)
+
+
+def gpus(bench: Workbench) -> Study:
+    rows: Table = {}
+    for name in bench.workloads:
+        times = {n: bench(name, "h100-8", network={"chips": n}).seconds for n in (1, 2, 4, 8)}
+        rows[name] = {"ms on one": 1e3 * times[1]}
+        rows[name] |= {f"speed-up on {n}": times[1] / times[n] for n in (2, 4, 8)}
+    return Study("H100s on a switch", "From the estimated rates of one", rows)
 
 
 def f1_operations(bench: Workbench) -> Study:
@@ -243,14 +281,21 @@ def priml_design(bench: Workbench) -> Study:
         "against BTS": ("bts", {}),
         "against CraterLake": ("craterlake", {}),
     }
-    rows = {}
-    for label, (other, tables) in variants.items():
-        saved = {
-            name: 100 * (1 - bench(name, "priml").seconds / bench(name, other, **tables).seconds)
+
+    def saved(other: str, tables: dict[str, Any], whose: str, memory: float) -> dict[str, float]:
+        run = partial(bench.as_read, whose=whose, memory=memory)
+        shares = {
+            name: 100 * (1 - run(name, "priml").seconds / run(name, other, **tables).seconds)
             for name in _OPERATIONS
         }
-        rows[label] = saved | {"mean": sum(saved.values()) / len(saved)}
-    return Study("PriML: design (V.A and V.C)", "Percent of the time saved", rows, published.PRIML)
+        return shares | {"mean": sum(shares.values()) / len(shares)}
+
+    rows = {}
+    for label, variant in variants.items():
+        means = [saved(*variant, *reading)["mean"] for reading in PRIML_READINGS]
+        rows[label] = saved(*variant, PAPER, 1) | {"least": min(means), "most": max(means)}
+    unit = "Percent of the time saved, and the mean's range over the readings"
+    return Study("PriML: design (V.A and V.C)", unit, rows, published.PRIML)
 
 
 def areas(bench: Workbench) -> Study:
@@ -268,7 +313,7 @@ STUDIES: dict[str, Callable[[Workbench], Study]] = {
     study.__name__.replace("_", "-"): study
     for study in (
         *(cinnamon_times, cinnamon_work, cinnamon_scaling, cinnamon_keyswitch),
-        *(cinnamon_sensitivity, cinnamon_utilisation, cinnamon_cost),
+        *(cinnamon_sensitivity, cinnamon_utilisation, cinnamon_cost, other_chips, gpus),
         *(f1_operations, f1_traffic, reed_times, reed_chiplets, priml_design, areas),
     )
 }

@@ -43,6 +43,26 @@ SECONDS |= {
     ("mlp-train", _REED[0]): 920 / 7000 * 10,
 }
 
+# Cinnamon's Table 2 has two of these, and SHARP's own paper the third.
+SECONDS |= {
+    (workload, chip): milliseconds / 1e3
+    for chip, times in (
+        ("craterlake-14nm", (6.33, 321.26)),
+        ("ark", (3.5, 125)),
+        ("sharp", (3.12, 99)),
+    )
+    for workload, milliseconds in zip(("bootstrap", "resnet20"), times, strict=True)
+}
+
+# Their papers leave out a size, the packing or the count of iterations, so ours is a guess.
+GUESSED = frozenset(
+    ("helr", "helr-step", "lookup", "lola-cifar", "lola-mnist", "lola-mnist-encrypted", "resnet50")
+) | {
+    f"{model}-{job}"
+    for model in ("linreg", "logreg", "mlp")
+    for job in ("predict", "step", "train")
+}
+
 # F1's Table 4, by workload, levels and log N. Only these of its cells were at hand.
 F1_SECONDS = {
     ("ntt", 4, 12): 12.8e-9,
@@ -81,6 +101,7 @@ CINNAMON_ABLATION = {
     "both, batched": {"256 GB/s": 3.22},
     "both, batched, with streams": {"256 GB/s": 4.18, "512 GB/s": 5.0},
 }
+CINNAMON_UTILISATION = 60.0  # "Close to", in 7.6, for the units, the memory and the links.
 CINNAMON_WORK = {"resnet20": {"bootstraps": 50.0}, "bert": {"bootstraps": 1400.0}}
 
 # From Cheetah's V.C, I and VI; and its Table VI, as engines, their lanes, milliseconds and mm2.

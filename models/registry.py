@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from fheaccel.accel import chip_file, workloads
+from fheaccel.accel import workloads
 from fheaccel.accel.chip import Chip
 from fheaccel.api.compiling import MOST_SLOTS, from_graph
 from fheaccel.api.program import Program
@@ -93,14 +93,11 @@ BY_SLOTS: dict[str, Callable[[int], Graph]] = {
 }
 NAMES = (*BY_NAME, *BY_SLOTS)
 
-# The limbs that a paper's programs start with, where they take fewer. F1's are in its section 7.
-# REED gives none, but its programs are OpenFHE's, whose fresh ciphertexts have all the limbs.
-_STARTS = {
-    "f1": {"lola-cifar": 8, "helr-step": 16, "lookup": 17},
-    "reed-1024x64": dict.fromkeys(
-        ("linreg-predict", "linreg-step", "logreg-predict", "logreg-step", "mlp-predict"), 30
-    ),
-}
+# The levels that a paper's program starts with, where it takes fewer. F1's are in its section 7.
+# REED gives none, but its programs are OpenFHE's, whose fresh ciphertexts have all its 30.
+_STARTS = {"lola-cifar": 8, "helr-step": 16, "lookup": 17} | dict.fromkeys(
+    ("linreg-predict", "linreg-step", "logreg-predict", "logreg-step", "mlp-predict"), 30
+)
 
 
 def slots_for(name: str, chip: Chip, log_n: int | None) -> int:
@@ -118,8 +115,7 @@ def named(name: str, max_slots: int = MOST_SLOTS) -> Program:
 def on_chip(
     program: Program, name: str, chip: Chip, levels: int | None, log_n: int | None
 ) -> workloads.Workload:
-    """A chip with a paper's parameters starts that paper's programs where it does, by default."""
-    for paper, starts in _STARTS.items():
-        if name in starts and not levels and chip.parameters == chip_file.load(paper).parameters:
-            return workloads.raised(program, name, chip, starts[name], log_n)
+    """A paper's program starts at that paper's level, unless `levels` are given."""
+    if name in _STARTS and not levels:
+        return workloads.raised(program, name, chip, _STARTS[name], log_n)
     return workloads.recompiled(program, name, chip, levels, log_n)

@@ -40,6 +40,7 @@ def objects():
     yield from (keys, context, program, program.spec, client, server, batch, fa.distributed.init())
     yield from (program.report(), program.report().layers[0])
     yield from (profile, profile.kernels[0], fa.accel.project(profile, "f1"))
+    yield fa.accel.machine("h100-8")
 
 
 def python_lines():
@@ -73,6 +74,8 @@ def command_lines(command, words):
 
 def chip_keys(kind, prefix):
     for name, hint in typing.get_type_hints(kind).items():
+        if not kind.__dataclass_fields__[name].metadata.get("is_key", True):
+            continue
         tables = [*filter(dataclasses.is_dataclass, (hint, *typing.get_args(hint)))]
         yield from chip_keys(tables[0], f"{prefix}{name}.") if tables else [prefix + name]
 

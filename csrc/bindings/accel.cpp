@@ -24,9 +24,10 @@ void bind_records(py::module_& m) {
   });
 
   PYBIND11_NUMPY_DTYPE(Kernel, kind, step, log_size, limbs, terms, multiplications, additions,
-                       automorphisms, converted, sources, received, peers, key_limbs,
-                       fresh_key_limbs, new_key_limbs, plaintext_limbs, fresh_plaintext_limbs,
-                       new_plaintext_limbs, words_read, plaintext_words, start, seconds);
+                       automorphisms, matrix_terms, encoded, converted, sources, received, peers,
+                       key_limbs, fresh_key_limbs, new_key_limbs, plaintext_limbs,
+                       fresh_plaintext_limbs, new_plaintext_limbs, words_read, plaintext_words,
+                       start, seconds);
   py::class_<Record>(m, "Record")
       .def(py::init<RingPtr, bool>(), py::arg("ring").none(false), "with_tape"_a = false)
       .def("resume", &Record::resume)

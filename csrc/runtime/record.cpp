@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/matrix_product.h"
+
 namespace fheaccel {
 namespace {
 
@@ -142,6 +144,7 @@ void Record::note(ConvertCall& call) {
   for (const Conversion& conversion : conversions) {
     kernel.limbs += conversion.targets.size();
     if (encodes) {
+      ++kernel.encoded;
       // To a chip, plaintexts are given. And only their values say how many sources they have.
       for (const auto& target : conversion.targets) write(target.out, target.prime, log_size);
     } else {
@@ -178,6 +181,10 @@ void Record::note(Products& products) {
   Kernel& kernel = open(KernelKind::kProducts, ring_->log_n());
   kernel.limbs = products.sums.size();
   kernel.terms = products.terms.size();
+  const std::vector<size_t> starts = prime_starts(products);
+  if (starts.size() > 1 && as_matrix_product(products, starts[0], starts[1])) {
+    kernel.matrix_terms = kernel.terms;
+  }
   std::vector<Tape::Sums> entries;
   for (const auto& [out, prime, factor, first, count] : products.sums) {
     if (entries.empty() || entries.back().prime != prime) entries.push_back({prime, {}});

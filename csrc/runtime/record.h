@@ -26,6 +26,8 @@ struct Kernel {
   int32_t limbs;  // Written, or sent.
   int32_t terms;  // Of the sums; in a conversion, sources times targets.
   int32_t multiplications, additions, automorphisms;
+  int32_t matrix_terms;        // Those that make up dense matrix products.
+  int32_t encoded;             // Polynomials.
   int32_t converted, sources;  // Of the conversions that have several sources.
   int32_t received, peers;
   // A limb counts once in a call. A fresh one had not been read in this step, and a new one never.

@@ -6,7 +6,7 @@ from fheaccel.api.ciphertext import Ciphertext
 from fheaccel.api.client import Client
 from fheaccel.api.compiling import compile
 from fheaccel.api.context import Context
-from fheaccel.api.files import load, save
+from fheaccel.api.files import dumps, load, loads, save
 from fheaccel.api.gsw import GswCiphertext
 from fheaccel.api.keyset import EvaluationKeys
 from fheaccel.api.program import Program
@@ -37,7 +37,9 @@ __all__ = [
     "accel",
     "compile",
     "distributed",
+    "dumps",
     "load",
+    "loads",
     "profile",
     "save",
     "streams",

@@ -279,13 +279,16 @@ def test_another_process_computes_on_loaded_ciphertexts(tmp_path):
         assert_close(secret.decrypt(fa.load(tmp_path / name)), [20, 54, 0], 1e-5)
 
 
-def test_pickling_says_to_save_instead():
+def test_all_but_a_secret_can_be_pickled(same_bits):
     secret = fa.SecretKey(fa.Params.ckks(1, **SMALL))
     objects = secret.encrypt([1]), secret.encrypt_gsw(1), secret.public_key()
     for obj in *objects, secret.evaluation_keys():
-        with pytest.raises(errors.InputError, match=r"fheaccel\.save"):
-            pickle.dumps(obj)
-    assert_close(secret.decrypt(copy.copy(objects[0])), [1])
+        assert same_bits(pickle.loads(pickle.dumps(obj)), obj)
+        assert same_bits(copy.deepcopy(obj), obj)
+    with pytest.raises(errors.InputError, match=r"fheaccel\.save"):
+        pickle.dumps(secret)
+    x = objects[0].to(fa.Context(secret.evaluation_keys()))
+    assert_close(secret.decrypt(copy.copy(x) + copy.deepcopy(x)), [2])
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

@@ -8,6 +8,7 @@ import pytest
 
 import fheaccel as fa
 from fheaccel.api import server as server_module
+from fheaccel.devices.machines import Machine
 from fheaccel.rlwe import keys as key_material
 from tests.helpers.launcher import run_ranks
 from tests.properties import ranks as random_cases
@@ -16,6 +17,8 @@ EXACT = ["broadcast", "input-broadcast", "ring"]
 DATAFLOWS = [*EXACT, "output-aggregation", "auto"]
 SIZES = [2, 3, 4, 8]
 SMALL = {"log_n": 10, "insecure": True}
+# There the least traffic is the fastest plan.
+SLOW_LINKS = Machine(ntt=1e-6, limb=1.0, latency=1e-3)
 
 
 def residues(x):
@@ -148,9 +151,9 @@ def network(group, device, kind, batch=1, dataflows=DATAFLOWS):
     deep, max_value = kind in ("residual", "encoder"), 2**14 if kind == "encoder" else 64
     params = fa.Params.ckks(depth, bootstrap=deep, max_value=max_value, **SMALL)
     # Every rank compiles for itself.
-    program = fa.compile(
-        model.eval(), samples, batch=batch, ranks=group.size, params=params, max_error=0
-    )
+    options = {"batch": batch, "ranks": group.size, "params": params, "max_error": 0}
+    machine = SLOW_LINKS if kind == "transform" else None
+    program = fa.compile(model.eval(), samples, machine=machine, **options)
     assert (program.bootstraps > 0) == deep
     inputs = samples[: 2 * batch - 1]
     return serve(
@@ -161,11 +164,12 @@ def network(group, device, kind, batch=1, dataflows=DATAFLOWS):
 @pytest.mark.parametrize("size", SIZES)
 def test_a_transform_is_one_broadcast_and_two_aggregations(size, device):
     traffic = run_ranks(size, network, device, "transform")[0]
-    cinnamon = traffic["auto" if size > 2 else "output-aggregation"]
+    cinnamon = traffic["auto"]
     # The second is of the limbs that the rescaling drops.
     assert cinnamon["broadcast"]["calls"] == 2
     assert cinnamon["aggregate"]["polynomials"] == 2
-    assert (traffic["auto"] == traffic["broadcast"]) == (size == 2)
+    sent = {name: sum(x["bytes"] for x in each.values()) for name, each in traffic.items()}
+    assert sent["auto"] == min(sent.values())
     assert set(traffic["ring"]) == {"ring", "move"}
 
 
@@ -205,9 +209,7 @@ def test_the_ciphertexts_of_a_tensor_are_streams(size, device):
     traffic = run_ranks(size, network, device, "wide", 1, ["ring", "auto"])[0]
     assert traffic["auto"]["move"]["calls"] > 2
     if size == 2:
-        # All the ranks sum only the witness, with a rotation for each bit of its 512 slots.
-        assert set(traffic["auto"]) == {"move", "broadcast"}
-        assert traffic["auto"]["broadcast"]["polynomials"] <= 3 * 9
+        assert set(traffic["auto"]) == {"move"}
 
 
 @pytest.mark.parametrize("size", [2, 4])
@@ -248,7 +250,7 @@ def function_on_ranks(group, device, name, count):
         ),
     }[name]
     params = fa.Params.ckks(3, **SMALL)
-    compile = functools.partial(fa.compile, ranks=group.size, params=params)
+    compile = functools.partial(fa.compile, ranks=group.size, params=params, machine=SLOW_LINKS)
     program = on_rank_0(group, lambda: compile(function, tuple(inputs)))
     return serve(group, device, program, inputs, np.array(expected))
 
@@ -265,9 +267,11 @@ def test_rotations_of_one_ciphertext_take_one_broadcast(size, count, device):
 @pytest.mark.parametrize("count", [2, 8, 32])
 def test_a_sum_of_rotations_takes_two_aggregations_in_one_transfer(count, device):
     traffic = run_ranks(4, function_on_ranks, device, "rotation_sum", count)[0]
-    del traffic["auto"]["move"]
+    # Two operands are less to broadcast.
+    aggregated = traffic["auto" if count > 2 else "output-aggregation"]
+    del aggregated["move"]
     # For each half, four limbs from three ranks, and a special one from each to each.
-    assert traffic["auto"] == {"aggregate": {"calls": 1, "polynomials": 2, "bytes": 48 * 4096}}
+    assert aggregated == {"aggregate": {"calls": 1, "polynomials": 2, "bytes": 48 * 4096}}
     assert traffic["input-broadcast"]["broadcast"]["polynomials"] == count
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 import fheaccel as fa
 from fheaccel.api.legend import Legend, Pictures, Texts
+from fheaccel.devices import machines
 from fheaccel.formats.container import FORMAT_VERSION
 from fheaccel.passes import planning, transit
 from tests.helpers.small_models import lean
@@ -121,7 +122,8 @@ def _function_case():
     with mock.patch.object(transit, "_SMALL_INPUT_BYTES", 10_000):
         frame = pandas.DataFrame(x, columns=[*"abcd"])
         program = fa.compile(function, frame, params=fa.Params.ckks(2, **SMALL))
-    return _program_case(program, x, expected, whole=True)
+    planned = replace(program, machine=machines.CPUS)
+    return _program_case(planned, x, expected, whole=True) | {"profile": program.trace()}
 
 
 def _photos_case():

@@ -127,4 +127,5 @@ def test_a_program_is_known_by_its_contents():
     def identity(weight, **options):
         return fa.compile(lambda x: x * weight, [1.0], params=PARAMS, **options).program_id
 
-    assert identity(0.5) == identity(0.5, ranks=4) != identity(0.25)
+    assert identity(0.5, ranks=4) == identity(0.5, ranks=4) != identity(0.25, ranks=4)
+    assert identity(0.5) == identity(0.5) != identity(0.25)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fheaccel.accel.chip import Chip
+from fheaccel.accel.chip import EMBEDDED_SLOTS, Chip
 from fheaccel.runtime.profiles.tracks import COLLECTIVES, Track
 from fheaccel.schemes.evaluation.traced import ONCE
 from fheaccel.support.arrays import Array
@@ -40,16 +40,36 @@ def bound(tracks: Sequence[Track], chip: Chip, is_warm: bool = False) -> Bound:
             own[MEMORY] = stored_bytes(track, chip, is_warm) / chip.memory.bandwidth
             seconds = max(seconds, *own.values())
         else:
-            memory = streamed_bytes(track, chip) / chip.memory.bandwidth
-            own[MEMORY] = float(memory.sum())
-            launches = chip.core.launch * is_run(track, chip).sum()
-            serial = np.maximum(sum(units.values()), memory).sum() + launches
+            own[MEMORY] = float(streamed_bytes(track, chip).sum()) / chip.memory.bandwidth
+            serial = kernel_seconds(track, chip).sum() + waits(track, chip, len(tracks))
             seconds = max(seconds, float(serial) + link)
         for name, each in own.items():
             busy[name] += each
     if len(tracks) > 1:
         busy[LINK] = link * len(tracks)
     return Bound(seconds, dict(busy), busy[MEMORY] * chip.memory.bandwidth, link_bytes)
+
+
+def kernel_seconds(track: Track, chip: Chip) -> Array:
+    """Of each kernel alone: a static chip's busiest unit, or all that a processor spends."""
+    units = [*unit_seconds(track, chip).values()]
+    if chip.is_static:
+        return np.asarray(np.max(units, axis=0))
+    memory = streamed_bytes(track, chip) / chip.memory.bandwidth
+    host = chip.core.launch + chip.core.embedding * embedded_slots(track) / EMBEDDED_SLOTS
+    return np.asarray(np.maximum(sum(units), memory) + host * is_run(track, chip))
+
+
+def embedded_slots(track: Track) -> Array:
+    return np.asarray(track.kernels["encoded"] * 2.0 ** (track.kernels["log_size"] - 1))
+
+
+def waits(track: Track, chip: Chip, members: int) -> float:
+    """A processor's, for the first words of each transfer. A ring's are between neighbours."""
+    if chip.network is None or members == 1:
+        return 0.0
+    hops = np.where(track.of_kind("ring"), 1, chip.hops(members))
+    return chip.network.latency * float(hops[track.of_kind(*COLLECTIVES)].sum())
 
 
 def unit_seconds(track: Track, chip: Chip) -> dict[str, Array]:
@@ -62,6 +82,11 @@ def unit_seconds(track: Track, chip: Chip) -> dict[str, Array]:
     terms = (count["terms"] - count["limbs"] + count["converted"]) * converts
     multiplications, additions = count["multiplications"], count["additions"]
     limbs: dict[str, Array] = defaultdict(lambda: np.zeros(len(kernels)), ntt=transforms)
+    if "matrix" in units:
+        limbs["matrix"] = count["matrix_terms"]
+        multiplications, additions = (
+            np.where(count["matrix_terms"], 0, each) for each in (multiplications, additions)
+        )
     if (converter := chip.units.convert) and converter.count:
         reads = np.maximum(count["converted"], terms / converter.inputs)
         writes = count["sources"]

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeAlias
 
 from fheaccel.accel.quantities import (
+    Amount,
     Area,
     Bandwidth,
     Bits,
@@ -19,7 +20,9 @@ from fheaccel.accel.quantities import (
     Time,
     Within,
 )
-from fheaccel.devices import dataflows
+from fheaccel.devices import algorithms, dataflows, machines
+
+EMBEDDED_SLOTS = 1024
 
 Count = Annotated[int, Within(0, 4096)]
 Levels = Annotated[int, Within(1, 256)]
@@ -42,6 +45,8 @@ class Core(Table):
     # "kernels" runs one kernel after another, on units that share one datapath.
     execution: Literal["static", "kernels"] = "static"
     launch: Time = 0.0
+    # A processor's host spends this on EMBEDDED_SLOTS of a plaintext, before they are encoded.
+    embedding: Time = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +113,7 @@ class Units:
     add: Unit | None = None
     generate: Unit | None = None
     convert: Converter | None = None
+    matrix: Unit | None = None  # A processor's, for dense matrix products.
 
     @property
     def present(self) -> dict[str, Unit]:
@@ -146,25 +152,30 @@ class Dataflow(Table):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Algorithms(Table):
+    hoisting: Literal["auto", "none", "single", "double"] = "auto"
+    bootstrap: Literal["slots-first", "raise-first"] = "slots-first"
+    minimum_keys: bool = False
+    limb_extension: bool = False
+    # "marked" keeps the program's streams, and chooses dataflows by Cinnamon's rule.
+    plan: Literal["cost", "marked"] = "cost"
+
+
+Resource: TypeAlias = Literal[
+    "ntt", "automorphism", "transpose", "multiply", "add", "generate", "convert", "memory", "link"
+]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Part(Table):
     count: Annotated[float, Within(0, 1e9)] = 1
     area: Area = 0.0
     power: Power = 0.0
     # The resource whose use scales the power. Without one it is always drawn.
-    follows: (
-        Literal[
-            "ntt",
-            "automorphism",
-            "transpose",
-            "multiply",
-            "add",
-            "generate",
-            "convert",
-            "memory",
-            "link",
-        ]
-        | None
-    ) = None
+    follows: Resource | None = None
+    # The resource that it is, and the amount of that for which its figures hold.
+    scales: Literal[Resource, "buffers", "scratchpad", "area", "nothing"] | None = None
+    at: Amount | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -184,8 +195,11 @@ class Chip:
     engines: Engines | None = None
     parameters: Parameters | None = None
     dataflow: Dataflow = Dataflow()
+    algorithms: Algorithms = Algorithms()
+    paper: Algorithms | None = None  # Those that its authors ran.
     parts: Mapping[str, Part] = field(default_factory=dict)
     process: Process | None = None
+    remark: str = field(default="", metadata={"is_key": False})  # On its parts.
 
     @property
     def count(self) -> int:
@@ -201,8 +215,30 @@ class Chip:
 
     @property
     def policy(self) -> dataflows.Policy:
-        flow = self.dataflow
-        return dataflows.Policy(self.count, flow.keyswitch, flow.batching, flow.streams)
+        flow, chosen = self.dataflow, self.algorithms
+        hoisting = None if chosen.hoisting == "auto" else chosen.hoisting
+        return dataflows.Policy(
+            *(self.count, flow.keyswitch, flow.batching, flow.streams),
+            self.machine if chosen.plan == "cost" else None,
+            algorithms.Algorithms(hoisting, chosen.minimum_keys, chosen.limb_extension),
+        )
+
+    @property
+    def machine(self) -> machines.Machine:
+        ntt, network, words = self.units.ntt, self.network, 1 << machines.LOG_N
+        limb = latency = 0.0
+        if network:
+            limb, latency = self.word_bytes * words / network.bandwidth, network.latency
+            latency *= self.hops(self.count)
+        return machines.Machine(
+            ntt.cycles(machines.LOG_N) / ntt.count / self.core.clock,
+            *(limb, latency, self.core.launch),
+            self.core.embedding * words / 2 / EMBEDDED_SLOTS,
+        )
+
+    def hops(self, members: int) -> int:
+        """Links between the farthest of so many neighbouring chips. A switch counts as one."""
+        return 1 if self.has_switch else members // 2 if members == self.count else members - 1
 
     @property
     def word_bytes(self) -> float:

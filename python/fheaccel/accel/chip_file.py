@@ -4,18 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import functools
+import itertools
+import json
 import os
 import tomllib
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
+from fheaccel.accel import parts
 from fheaccel.accel.chip import Chip
 from fheaccel.accel.quantities import Dimension, Within
 from fheaccel.support.errors import ChipError
 
+Source: TypeAlias = str | os.PathLike[str] | Chip
+
+OURS, PAPER = ALGORITHMS = "ours", "paper"
 _FOLDER = Path(__file__).parent / "chips"
 _LARGEST_FILE = 1 << 20
 
@@ -24,10 +32,65 @@ def names() -> list[str]:
     return sorted(path.stem for path in _FOLDER.glob("*.toml"))
 
 
-def load(chip: str | os.PathLike[str], changes: Mapping[str, Any] | None = None) -> Chip:
+def load(
+    chip: Source,
+    changes: Mapping[str, Any] | None = None,
+    algorithms: str = OURS,
+) -> Chip:
     """By name or from a file, with `changes` as if it were their base."""
-    path = _find(chip, Path())
-    return _Reader(path).chip(_merged(_tables(path, ()), changes or {}))
+    if isinstance(chip, Chip):
+        reader, files = _Reader(chip.name), [tomllib.loads(text_of(chip))]
+    else:
+        path = _find(chip, Path())
+        reader, files = _Reader(str(path)), _files(path, ())
+    tables = list(itertools.accumulate(files, _merged))
+    if algorithms not in ALGORITHMS:
+        raise ChipError(f"algorithms is {algorithms!r}; use {' or '.join(map(repr, ALGORITHMS))}")
+    stated = reader.chip(tables[-1])
+    if algorithms == PAPER and stated.paper is None:
+        raise ChipError(
+            f"{stated.name} does not say what a paper ran on it; add a [paper] table to its file"
+        )
+    chosen = {"algorithms": tables[-1]["paper"]} if algorithms == PAPER else {}
+    files.append(_merged(chosen, changes or {}))
+    changed = _Reader(f"{stated.name}, as changed").chip(_merged(tables[-1], files[-1]))
+    layers, pending = list[parts.Layer](), dict[str, Any]()
+    for own, whole in zip(files, tables, strict=False):
+        pending = _merged(pending, own.get("parts", {}))
+        with suppress(ChipError):  # A base may leave keys to the files that build on it.
+            layers.append(parts.Layer(pending, reader.chip(whole)))
+            pending = {}
+    return parts.scaled([*layers, parts.Layer(files[-1].get("parts", {}), changed)])
+
+
+def nested(changes: Mapping[str, Any]) -> dict[str, Any]:
+    """From keys such as "core.clock"."""
+    tables: dict[str, Any] = {}
+    for key, value in changes.items():
+        for name in reversed(str(key).split(".")):
+            value = {name: value}
+        tables = _merged(tables, value)
+    return tables
+
+
+def text_of(chip: Chip) -> str:
+    """As a file."""
+    return "\n".join(_lines(chip, "")) + "\n"
+
+
+def _lines(table: Any, name: str) -> Iterator[str]:
+    kinds, inner = typing.get_type_hints(type(table), include_extras=True), []
+    for field in dataclasses.fields(table):
+        value, notes = getattr(table, field.name), getattr(kinds[field.name], "__metadata__", ())
+        if dataclasses.is_dataclass(value) and value != field.default:
+            inner.append((f"{name}.{field.name}".lstrip("."), value))
+        elif isinstance(value, str | int | float) and value != field.default:
+            dimension = next((note for note in notes if isinstance(note, Dimension)), None)
+            number = float(f"{value:.4g}") if isinstance(value, float) else value
+            written = dimension.written(float(value)) if dimension else number
+            yield f"{field.name} = {json.dumps(written, ensure_ascii=False)}"
+    for key, value in inner:
+        yield from ("", f"[{key}]", *_lines(value, key))
 
 
 def _find(chip: str | os.PathLike[str], folder: Path, context: str = "") -> Path:
@@ -42,8 +105,8 @@ def _find(chip: str | os.PathLike[str], folder: Path, context: str = "") -> Path
     return path
 
 
-def _tables(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
-    """The file's, over those of its base."""
+def _files(path: Path, children: tuple[Path, ...]) -> list[dict[str, Any]]:
+    """Each one's own tables, from the first base to this file."""
     try:
         with path.open("rb") as file:
             content = file.read(_LARGEST_FILE + 1)
@@ -54,16 +117,16 @@ def _tables(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
         raise ChipError(f"cannot read the chip {path}: {error.strerror}; check its path") from error
     except (ValueError, RecursionError) as error:
         raise ChipError(f"{path} is not a TOML file in UTF-8: {error}") from error
-    inherited: dict[str, Any] = {}
+    inherited: list[dict[str, Any]] = []
     if (base := own.pop("base", None)) is not None:
         if not (isinstance(base, str) and base.isprintable()):
             raise ChipError(f"{path}: base is {base!r}; give a chip's name or file, in quotes")
         parent, family = _find(base, path.parent, f"{path}: base: "), (*children, path.resolve())
         if parent.resolve() in family:
             raise ChipError(f"{path}: base leads back to {parent}; name another")
-        inherited = _tables(parent, family)
-        _Reader(parent, is_base=True).check(inherited)
-    return _merged(inherited | {"name": path.stem}, own)
+        inherited = _files(parent, family)
+        _Reader(str(parent), is_base=True).check(functools.reduce(_merged, inherited))
+    return [*inherited, {"name": path.stem} | own]
 
 
 def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,7 +143,7 @@ def nearest(name: str, valid: Iterable[str]) -> str:
 
 
 class _Reader:
-    def __init__(self, path: Path, is_base: bool = False) -> None:
+    def __init__(self, path: str, is_base: bool = False) -> None:
         self._path, self._is_base = path, is_base
 
     def check(self, tables: Mapping[str, Any]) -> None:
@@ -91,10 +154,15 @@ class _Reader:
         for name in "ntt", "multiply":
             if name not in chip.units.present:
                 raise self._error(f"units.{name}.count", "is 0; a chip needs at least one")
+        if chip.is_static and "matrix" in chip.units.present:
+            raise self._error("units.matrix", 'is only for core.execution = "kernels"')
         return chip
 
     def _refuse_unknown(self, kind: type, table: Mapping[str, Any], prefix: str) -> None:
-        valid = [field.name for field in dataclasses.fields(kind)] + ["base"] * (kind is Chip)
+        valid = [
+            each.name for each in dataclasses.fields(kind) if each.metadata.get("is_key", True)
+        ]
+        valid += ["base"] * (kind is Chip and "base" not in table)
         for key in table:
             if key not in valid:
                 raise self._error(

@@ -98,6 +98,7 @@ class ChipParams(Params):
         assert isinstance(chain, WordChain)
         top = self.levels[-1].bits
         if self._sizes:
+            top = self._sizes.last_steps(top)[0]
             top = self._sizes.upper(self.log_n, self.slots, top).to_slots[0]
         elif self.bootstrap:
             top += extracted_digits(self.log_n) * self.scale_bits
@@ -121,11 +122,12 @@ def chip_params(
     max_value: float = 1.0,
     scheme: str = CKKS,
     plain_modulus: int = 0,
+    raises_first: bool = False,
 ) -> ChipParams:
     lowest, sizes = lowest_levels * table.level, None
     if bootstrap and scheme == CKKS:
-        sizes = _share_out(table, lowest)
-        lowest = sizes.lower[0]
+        sizes = replace(_share_out(table, lowest), raises_first=raises_first)
+        lowest = lowest if raises_first else sizes.lower[0]
     above = table.bootstrap_levels if scheme == CKKS else extracted_digits(log_n)
     top = (lowest_levels + depth + bootstrap * above) * table.level
     leftovers = sorted({bits % word_bits for bits in range(0, top + 1, table.level)} - {0})
@@ -157,4 +159,6 @@ def _share_out(table: Parameters, bottom_bits: int) -> _Sizes:
     spare = np.rint(np.cumsum([0, *ours]) / sum(ours) * (table.bootstrap_levels - len(ours)))
     steps = tuple(int(1 + extra) * table.level for extra in np.diff(spare))
     levels = tuple(itertools.accumulate(steps[:lower], initial=bottom_bits))[::-1]
-    return _Sizes(levels, replace(PRECISE, reduction_steps=steps[lower:-upper]), steps[-upper:])
+    return _Sizes(
+        levels, replace(PRECISE, reduction_steps=steps[lower:-upper]), False, steps[-upper:]
+    )

@@ -1,16 +1,19 @@
-"""A projection's timeline: the use of each resource from start to end. Needs Matplotlib."""
+"""Pictures of a projection and of a sweep. They need Matplotlib."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from fheaccel.accel.report import Projection, format_si, printable
+from fheaccel.accel.sweeps import Point, pareto_front
 from fheaccel.support.plots import figure
 
 
 def timeline(projection: Projection, path: Path, force: bool = False) -> None:
+    """The use of each resource from start to end."""
     rows = projection.timeline
     with figure(path, 9, 1 + 0.6 * len(rows), force) as made:
         panels = made.subplots(len(rows), sharex=True, squeeze=False)[:, 0]
@@ -23,3 +26,22 @@ def timeline(projection: Projection, path: Path, force: bool = False) -> None:
         panels[-1].set_xlabel("% of the schedule")
         seconds = format_si(projection.seconds, "s")
         made.suptitle(printable(f"{projection.workload} on {projection.chip}: {seconds}"))
+
+
+def trade_off(points: Sequence[Point], path: Path, force: bool = False) -> None:
+    """Time against area, of those that have both."""
+    known = {x: x.result for x in points if x.result and x.result.area_mm2}
+    places = {x: (result.area_mm2 or 0, 1e3 * result.seconds) for x, result in known.items()}
+    front, first = list(pareto_front(points)), next(iter(known.values()))
+    with figure(path, 7, 5, force) as made:
+        axes = made.subplots()
+        axes.plot(*zip(*places.values(), strict=True), "o", color="tab:gray", label="all points")
+        line = zip(*(places[x] for x in front), strict=True)
+        axes.plot(*line, "o-", color="tab:red", drawstyle="steps-post", label="Pareto front")
+        for point in front:
+            label = printable(", ".join(map(str, point.values.values())))
+            axes.annotate(label, places[point], xytext=(5, 5), textcoords="offset points", size=8)
+        axes.set(xlabel="area, mm2", ylabel="projected time, ms")
+        axes.set_title(printable(f"{first.workload} on {first.chip}"))
+        axes.legend(title=printable(", ".join(front[0].values)))
+        axes.margins(0.15)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -17,11 +18,12 @@ from fheaccel.accel.chip import Chip
 from fheaccel.accel.report import TIMELINE_PARTS, Projection, outcome
 from fheaccel.accel.scheduling import Timing
 from fheaccel.accel.workloads import Compiled, Workload
+from fheaccel.devices.machines import Machine
 from fheaccel.runtime.profiles import blocks
 from fheaccel.runtime.profiles.blocks import Block, Call, Trace
 from fheaccel.runtime.profiles.profiling import Profile
 from fheaccel.support.arrays import Array
-from fheaccel.support.errors import InputError
+from fheaccel.support.errors import ChipError, InputError
 from fheaccel.support.shortage import survives_shortage
 
 Inspector = Callable[[Block, native.Schedule], None]
@@ -34,42 +36,76 @@ def project(
     *,
     levels: int | None = None,
     log_n: int | None = None,
+    algorithms: str = chip_file.OURS,
+    changes: Mapping[str, Any] | None = None,
 ) -> Projection:
     """What a workload would cost on a chip.
 
-    A Program is recompiled for the chip's parameters, traced and scheduled; so are "ntt",
-    "automorphism", "multiply", "rotate", "keyswitch", "bootstrap" and their like in other schemes.
-    `levels` and `log_n` change their size. A Profile's work is scaled to the chip as it is. `chip`
-    is a name, a TOML file, or "cpu" or "cuda" for a device here, whose kernels are then timed.
+    Args:
+        workload: A Program, which is recompiled for the chip's parameters, traced and scheduled;
+            a Profile, whose work is scaled to the chip as it is; or "ntt", "automorphism",
+            "multiply", "rotate", "keyswitch", "bootstrap" or their like in other schemes.
+        chip: A name, a TOML file, or "cpu" or "cuda" for a device here, whose kernels are timed.
+        levels: An operation's levels, or those that a bootstrap leaves.
+        log_n: The ring's degree, as a power of two.
+        algorithms: "ours", or "paper" for those that the chip's authors ran.
+        changes: Keys of the chip's file with other values, as in `{"core.scratchpad": "1 GiB"}`.
+
+    Returns:
+        The time, area, power and use of each unit.
+
+    Raises:
+        FheError: If the chip is described wrongly, or cannot run the workload.
     """
-    if not isinstance(chip, str | os.PathLike):
-        raise InputError(f"the chip must be a name or a path, not {type(chip).__name__}")
     if isinstance(workload, Profile):
-        if levels is not None or log_n is not None:
-            raise InputError("a profile has the size that it ran at; project its program instead")
-        return scaling.scale(workload, find_chip(chip))
-    if isinstance(workload, Compiled):
-        target = find_chip(chip)
-        return run(workloads.recompiled(workload, "the program", target, levels, log_n), target)
-    if not isinstance(workload, str):
+        if levels is not None or log_n is not None or algorithms != chip_file.OURS:
+            raise InputError(
+                "a profile has the size and algorithms that it ran with; project its program"
+            )
+    elif not isinstance(workload, Compiled | str):
         raise InputError(
             f"cannot project {type(workload).__name__}; give a Program, a Profile or a name"
         )
-    if workload not in workloads.NAMES:
+    elif isinstance(workload, str) and workload not in workloads.NAMES:
         raise InputError(
             f"there is no workload {workload!r}; give a Program, a Profile, or one of "
             f"{', '.join(workloads.NAMES)}"
         )
-    target = find_chip(chip)
-    return run(workloads.named(workload, target, levels, log_n), target)
+    target = chip_file.load(find_chip(chip), chip_file.nested(changes or {}), algorithms)
+    if isinstance(workload, Profile):
+        return scaling.scale(workload, target)
+    if isinstance(workload, str):
+        return run(workloads.named(workload, target, levels, log_n), target)
+    return run(workloads.recompiled(workload, "the program", target, levels, log_n), target)
 
 
-def find_chip(chip: str | os.PathLike[str], threads: int | None = None) -> Chip:
+def machine(chip: str | os.PathLike[str]) -> Machine:
+    """The costs of some devices and their links, for `compile(..., ranks=n, machine=...)`.
+
+    Args:
+        chip: A name or a TOML file with a network, such as `fheaccel calibrate` writes.
+
+    Returns:
+        What the compiler plans by.
+
+    Raises:
+        FheError: If the chip is described wrongly, or has no network.
+    """
+    if (target := chip_file.load(find_chip(chip))).network is None:
+        raise ChipError(
+            f"{target.name} has no [network] table; calibrate under torchrun, or add one"
+        )
+    return target.machine
+
+
+def find_chip(chip: str | os.PathLike[str], threads: int | None = None) -> chip_file.Source:
+    if not isinstance(chip, str | os.PathLike):
+        raise InputError(f"the chip must be a name or a path, not {type(chip).__name__}")
     if isinstance(chip, str) and chip.partition(":")[0] in ("cpu", "cuda"):
         return measuring.measure(chip, threads)
     if threads is not None:
         raise InputError("threads are only for the chip 'cpu'; leave them out")
-    return chip_file.load(chip)
+    return chip
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,7 +157,7 @@ def run(
     part = chip.count * seconds / TIMELINE_PARTS or 1.0
     return Projection(
         workload=workload.name,
-        parameters=workload.description or repr(workload.params),
+        parameters=workload.description or _parameters(workload),
         method=_method(workload, chip, priced),
         bound_seconds=bound / repeats,
         traffic_bytes=dict(traffic),
@@ -181,6 +217,11 @@ def _lay_out(
     return starts, max(free)
 
 
+def _parameters(workload: Workload) -> str:
+    whose = "our own" if workload.params.is_own else "the chip's own"
+    return f"{whose} ({workload.params})"
+
+
 def _method(workload: Workload, chip: Chip, priced: Mapping[Block, _Priced]) -> str:
     if not chip.is_static:
         how = "the sum over a trace's kernels"
@@ -194,4 +235,6 @@ def _method(workload: Workload, chip: Chip, priced: Mapping[Block, _Priced]) -> 
         if len(workload.calls) > 1:
             how += f"; {len(workload.calls):,} calls of {len(priced)} blocks"
             how += ", between which nothing stays on the chip"
+    if chip.algorithms == chip.paper:
+        how += "; by its paper's algorithms"
     return f"{how}. {measuring.provenance(chip)}"

@@ -22,6 +22,12 @@ class Dimension:
     name: str
     units: Mapping[str, float]  # The first is given as the example.
 
+    def written(self, value: float) -> str:
+        sizes = sorted((size, unit) for unit, size in self.units.items() if not {*unit} & {*"ib"})
+        sizes = sizes or [(1, next(iter(self.units)))]
+        size, unit = max((each for each in sizes if each[0] <= value), default=sizes[0])
+        return f"{value / size:.4g} {unit}"
+
     def split(self, text: str) -> tuple[float, str] | None:
         """The number, and the unit as `units` would spell it."""
         if (match := _QUANTITY.fullmatch(text)) is None:
@@ -50,6 +56,9 @@ Bandwidth = Annotated[
     float,
     Dimension("a bandwidth", _RATES),
     Within(1e6, 1e18),
+]
+Amount = Annotated[
+    float, Dimension("an amount", {"lanes": 1, "limbs": 1} | _SIZES | _RATES), Within(1e-3, 1e18)
 ]
 Time = Annotated[
     float, Dimension("a time", {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1}), Within(0, 1)

@@ -16,8 +16,8 @@ TIMELINE_PARTS = 200
 
 @interface(
     "area_mm2 bootstraps bottleneck bound_seconds chip chips cost_dollars die_area_mm2 die_yield "
-    "energy_joules key_switches method parameters power_watts rates seconds seconds_by_operation "
-    "traffic_bytes utilisation workload"
+    "energy_joules kernels key_switches method parameters power_watts rates seconds "
+    "seconds_by_operation traffic_bytes utilisation workload"
 )
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Projection:
@@ -38,6 +38,8 @@ class Projection:
     key_switches: int | None
     # For a measured profile: each class of kernel in limbs a second, achieved, at best, and there.
     rates: dict[str, dict[str, float]] = field(default_factory=dict)
+    # And its seconds as measured, as projected, and the first over the second.
+    kernels: dict[str, dict[str, float]] = field(default_factory=dict)
     area_mm2: float | None  # Of all the chips.
     die_area_mm2: float | None
     die_yield: float | None
@@ -78,6 +80,10 @@ class Projection:
         if len(self.seconds_by_operation) > 1:
             shares = self.seconds_by_operation.items()
             rows["time in"] = ", ".join(f"{n} {s / self.seconds:.0%}" for n, s in shares)
+        for kind, times in self.kernels.items():
+            here, there = (format_si(times[each], "s") for each in ("measured", "projected"))
+            faster = f", {times['speedup']:.3g} times as fast" if "speedup" in times else ""
+            rows[kind] = f"measured {here}, projected {there}{faster}"
         for kind, rates in self.rates.items():
             rows[f"{kind} limbs"] = ", ".join(f"{n} {format_si(r, '/s')}" for n, r in rates.items())
         return {name: text for name, text in (rows | {"method": self.method}).items() if text}

@@ -44,6 +44,8 @@ class Compiled(Protocol):
     @property
     def params(self) -> Params: ...
     @property
+    def ranks(self) -> int: ...
+    @property
     def graph(self) -> ops.Graph: ...
     @property
     def placement(self) -> Placement: ...
@@ -148,11 +150,11 @@ def recompiled(
         params = _program_params(program, name, chip, levels, log_n)
     else:
         require_fit(chip, params.log_n, own_words=True)
-    if params is not program.params or placement.samples > 1:
+    if params is not program.params or placement.samples > 1 or chip.count != program.ranks:
         try:
             # A chip with its own parameters runs the program as its paper would.
             is_guarded = params is program.params and placement.guard is not None
-            _, placement = planning.plan(program.graph, params, 1, chip.count, is_guarded)
+            _, placement = planning.plan(program.graph, params, 1, chip.policy, is_guarded)
         except CompileError as error:
             cause = str(error).rpartition("; ")[0]
             raise ChipError(
@@ -167,7 +169,7 @@ def raised(program: Compiled, name: str, chip: Chip, levels: int, log_n: int | N
     and its results all that it does not take."""
     log_n = _program_params(program, name, chip, levels, log_n).log_n
     params = _params(chip, levels - 1, log_n, lowest_levels=1, own=program.params)
-    _, placement = planning.plan(program.graph, params, 1, chip.count, is_guarded=False)
+    _, placement = planning.plan(program.graph, params, 1, chip.policy, is_guarded=False)
     spare = params.depth - total_depth(program.graph)
     steps = tuple(replace(step, level=step.level + spare) for step in placement.steps)
     return placed(name, params, replace(placement, steps=steps), chip)
@@ -258,6 +260,7 @@ def _params(
         max_value=max_value,
         scheme=scheme,
         plain_modulus=modulus,
+        raises_first=chip.algorithms.bootstrap == "raise-first",
     )
 
 
@@ -272,6 +275,11 @@ def require_fit(chip: Chip, log_n: int, own_words: bool = False) -> None:
             f"the scratchpad of {chip.name} is too small: it holds {registers} limbs of a ring of "
             f"2^{log_n}, and a schedule needs {_LEAST_REGISTERS}; enlarge core.scratchpad, or use "
             "a smaller ring"
+        )
+    if own_words and chip.algorithms.bootstrap == "raise-first":
+        raise ChipError(
+            f"a bootstrap that raises first needs levels of its own; give {chip.name} a "
+            "[parameters] table"
         )
     if own_words and chip.core.word < MAIN_BITS:
         raise ChipError(

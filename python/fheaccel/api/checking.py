@@ -12,7 +12,6 @@ import numpy as np
 from fheaccel.api.program import Program
 from fheaccel.graph import operations, ops
 from fheaccel.graph.source import Source, Tuning, outlier
-from fheaccel.params.chain import LeanChain
 from fheaccel.params.parameters import SCALE_BITS
 from fheaccel.support.arrays import Array
 from fheaccel.support.errors import CompileError, RangeError
@@ -52,7 +51,7 @@ def _larger_scale(trial: _Trial, noise: float) -> int:
     params, steps = trial.program.params, math.ceil(math.log2(noise / 0.125) / 5)
     # A lean bootstrap's precision does not follow the scale bit for bit, and a false alarm does not
     # tell how much noise there is.
-    if isinstance(params.chain, LeanChain) and (params.bootstrap or math.isinf(trial.worst)):
+    if params.is_lean and (params.bootstrap or math.isinf(trial.worst)):
         steps = 1
     return min(params.scale_bits + 5 * steps, max(SCALE_BITS))
 

@@ -92,6 +92,13 @@ class Ciphertext(Operators):
             values = context.gather([(x, ev.team) for x in brief._values])
         return brief._moved(values, None, "")
 
+    def __copy__(self) -> Self:
+        return replace(self)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """It never changes, so a copy shares its data and stays in its context."""
+        return replace(self)
+
     def __repr__(self) -> str:
         place = "no context" if self._context is None else self._context.device
         return f"Ciphertext({len(self)} values, {self.slots} slots, level {self.level}, {place})"

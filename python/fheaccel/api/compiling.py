@@ -8,10 +8,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from fheaccel import _native as native
 from fheaccel.api import checking, tracing
 from fheaccel.api.legend import Columns, Legend
 from fheaccel.api.program import Program
 from fheaccel.api.values import as_integer, as_ranks, require_type
+from fheaccel.devices import machines
+from fheaccel.devices.dataflows import Policy
+from fheaccel.devices.machines import Machine
 from fheaccel.graph.ops import Graph
 from fheaccel.graph.source import Source, Tuning
 from fheaccel.params.parameters import Params
@@ -33,6 +37,7 @@ def compile(
     ranks: int = 1,
     params: Params | None = None,
     max_error: float | None = None,
+    machine: Machine | None = None,
 ) -> Program:
     """Compiles a `torch.nn.Module`, its `torch.export`, or a function of ciphertexts.
 
@@ -52,9 +57,11 @@ def compile(
         raise InputError(f"max_error is {max_error!r}; use a number above 0, or None")
     if params is not None:
         require_type(params, Params, "params")
+    if machine is not None:
+        require_type(machine, Machine, "machine (fheaccel.accel.machine)")
     columns = Columns.of(calibration)
     source = _source(model, calibration, params)
-    build = partial(from_graph, params=params, batch=int(batch), ranks=ranks)
+    build = partial(from_graph, params=params, batch=int(batch), ranks=ranks, machine=machine)
     if params and params.plain_modulus:
         program = replace(build(source.graph(Tuning())), max_error=0.0)
     else:
@@ -87,14 +94,20 @@ def from_graph(
     batch: int = 1,
     ranks: int = 1,
     is_guarded: bool = True,
+    machine: Machine | None = None,
 ) -> Program:
     """With no check of its error."""
-    params, placement = planning.plan(graph, params, batch, ranks, is_guarded)
+    policy = Policy(ranks)
+    if ranks > 1:
+        device = "cuda" if any(not gpu.problem for gpu in native.cuda_status().devices) else "cpu"
+        policy = Policy(ranks, machine=machine or machines.usual(device))
+    params, placement = planning.plan(graph, params, batch, policy, is_guarded)
     placement = transit.thin_inputs(placement, params)
     # By its contents, so that ranks which each compile the model have the same program.
     program_id = digest([params, graph.inputs, graph.outputs, graph.preparation, placement])
     runs = -(-batch // placement.samples)
-    program = Program(params, program_id, graph, placement, runs, ranks, is_guarded=is_guarded)
+    program = Program(params, program_id, graph, placement, runs, ranks)
+    program = replace(program, is_guarded=is_guarded, machine=policy.machine)
     if params.plain_modulus:
         program.needs()  # This follows the noise, and so raises if the budget would not last.
     return program

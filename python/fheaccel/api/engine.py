@@ -40,8 +40,9 @@ class Engine:
 
     @contextmanager
     def _watched(self, name: str) -> Iterator[Callable[[str], None]]:
-        peers, ring = self.peers, self.evaluator.ring
-        with peers.in_step(), profiling.recording(ring, peers.rank, peers.size) as begin_step:
+        peers, ev = self.peers, self.evaluator
+        recording = profiling.recording(ev.ring, ev.params, peers.rank, peers.size)
+        with peers.in_step(), recording as begin_step:
             begin_step(name)
             yield begin_step
 

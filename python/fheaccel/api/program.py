@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from fheaccel.api.spec import Spec
 from fheaccel.api.verdict import Verdict
 from fheaccel.devices.backends import format_bytes
 from fheaccel.devices.dataflows import Policy
+from fheaccel.devices.machines import Machine
 from fheaccel.graph.executor import Ports
 from fheaccel.graph.ops import Bootstrap, Graph
 from fheaccel.graph.steps import Placement
@@ -52,6 +53,11 @@ class Program:
     # The bound that `compile` checked, in the outputs' units. With several, the largest of theirs.
     max_error: float | None = None
     is_guarded: bool = True  # Whether all that can leave its range has a witness.
+    machine: Machine | None = None  # That it was planned for, if it has several ranks.
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(self.ranks, machine=self.machine)
 
     @cached_property
     def spec(self) -> Spec:
@@ -69,7 +75,7 @@ class Program:
             self.keys,
             self.graph.preparation,
             self.ranks,
-            self.peak_bytes_under(Policy(self.ranks, streams=False), 1, 0, least=True),
+            self.peak_bytes_under(replace(self.policy, streams=False), 1, 0, least=True),
             self.placement.width,
             self.placement.copies,
             self.legend,
@@ -92,7 +98,7 @@ class Program:
     def peak_bytes(self) -> int:
         """An estimate of a server's memory, keys included. With ranks, of the largest one when
         they all work on one sample."""
-        return max(self.peak_bytes_under(Policy(self.ranks), 1, rank) for rank in range(self.ranks))
+        return max(self.peak_bytes_under(self.policy, 1, rank) for rank in range(self.ranks))
 
     def simulate(self, *inputs: Any) -> Any:
         """What decryption would give, approximation error and noise included, without any keys.
@@ -130,10 +136,10 @@ class Program:
 
     def trace(self) -> Profile:
         """Every rank's kernels and collectives for one run, without keys or arithmetic."""
-        return blocks.profile_of(self.params, self.placement, Policy(self.ranks))
+        return blocks.profile_of(self.params, self.placement, self.policy)
 
     def __repr__(self) -> str:
-        ledger = self.needs(Policy(self.ranks)).ledger
+        ledger = self.needs(self.policy).ledger
         in_use = max(self._key_bytes_in_use(ledger, rank) for rank in range(self.ranks))
         each = f" on each of {self.ranks} ranks" if self.ranks > 1 else ""
         stored = f"{format_bytes(self.key_bytes)} stored, {format_bytes(in_use)} in use{each}"

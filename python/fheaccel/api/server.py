@@ -59,7 +59,8 @@ class Server(Engine):
         identity = program and [program.program_id, program.batch]
         peers.agree(call, {"programs": identity}, MAKE_ONCE)
         self._program: Program = everywhere(group, call, program)
-        program, policy = self._program, startup.policy
+        program = self._program
+        policy = replace(startup.policy, machine=program.machine or startup.policy.machine)
         if startup.label.params != program.params:
             raise MismatchError(
                 f"the keys and the program{origins.cite(keys, program)} have different parameters; "

@@ -9,7 +9,7 @@ from fheaccel.api import origins
 from fheaccel.api.group import Group
 from fheaccel.api.keyset import EvaluationKeys
 from fheaccel.api.values import require_type
-from fheaccel.devices import backends, dataflows
+from fheaccel.devices import backends, dataflows, machines
 from fheaccel.devices.dataflows import Policy
 from fheaccel.devices.ranks import scatter, seating
 from fheaccel.devices.ranks.peers import Peers
@@ -65,7 +65,9 @@ class Startup:
         facts = {"parameters": own and digest(own.params), "keys": own and own.fingerprint}
         self.peers.agree(call, facts, MAKE_ONCE)
         self.label: EvaluationKeys = everywhere(group, call, own and own.label())
-        self.policy = Policy(group.size, keyswitch)
+        self.policy = Policy(
+            group.size, keyswitch, machine=machines.CPUS if group.size > 1 else None
+        )
 
     def require_ranks(self, remake: str) -> None:
         made_for, policy = self.label.ranks, self.policy

@@ -6,6 +6,7 @@ import typer
 
 from fheaccel.cli import (
     bert,
+    calibrate,
     client,
     compiling,
     image,
@@ -37,6 +38,7 @@ app.command("eval")(server.evaluate)
 app.command()(client.decrypt)
 app.command()(inspection.inspect)
 app.command()(project.project)
+app.command()(calibrate.calibrate)
 app.command()(tune.tune)
 run = typer.Typer(help="Run a model encrypted, beside PyTorch.", no_args_is_help=True)
 run.command()(resnet.resnet20)

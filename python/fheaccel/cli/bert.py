@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Unpack
 
 import numpy as np
 import typer
@@ -84,10 +84,14 @@ def bert(
 
 
 def compile_encoder(
-    name: str, encoder: encoders.Encoder, tokens: int, own: list[str], batch: int, ranks: int
+    name: str,
+    encoder: encoders.Encoder,
+    tokens: int,
+    own: list[str],
+    **target: Unpack[common.Target],
 ) -> Program:
     tell(f"Compiling {name} for {tokens} tokens")
-    return compile(encoder.model, encoder.calibration_batch(tokens, own), batch=batch, ranks=ranks)
+    return compile(encoder.model, encoder.calibration_batch(tokens, own), **target)
 
 
 def _prepare(
@@ -109,7 +113,7 @@ def _prepare(
         digests = {part: digest(value) for part, value in job.items()}
         checkpoint = Checkpoint(folder, digests | {"tokens": count, "ranks": ranks})
 
-    make = partial(compile_encoder, name, encoder, count, own, 1, ranks)
+    make = partial(compile_encoder, name, encoder, count, own, batch=1, ranks=ranks)
     program = checkpoint.recall("program", make) if checkpoint else make()
     tell(*lines_of(program))
     # An input outside the calibrated ranges is found now, not after minutes of evaluation.

@@ -25,8 +25,8 @@ Calibration = Annotated[
     Path | None,
     typer.Option(metavar="DIR", help="More images to calibrate on, beside the generated ones."),
 ]
-# From the number of photos to PyTorch's model and its program.
-Compile = Callable[[int], tuple[Any, Program]]
+# From the `batch` of photos to PyTorch's model and its program.
+Compile = Callable[..., tuple[Any, Program]]
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def _prepare(images: list[Path] | None, make: Compile) -> _Task:
 
     for path in (paths := images or [SAMPLE_PHOTO]):
         photos.square(path, 1)  # A bad photo is found before the model is compiled.
-    model, program = make(len(paths))
+    model, program = make(batch=len(paths))
     tell(*lines_of(program))
 
     import torch

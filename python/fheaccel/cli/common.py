@@ -3,11 +3,12 @@
 import resource
 import sys
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, NotRequired, TypedDict
 
 import typer
 
 from fheaccel.devices import backends, dataflows
+from fheaccel.devices.machines import Machine
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
 DeviceOption = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
@@ -23,6 +24,14 @@ KernelsOption = Annotated[
 TimeoutOption = Annotated[
     float, typer.Option(metavar="SECONDS", help="How long ranks wait for one that is absent.")
 ]
+
+
+class Target(TypedDict):
+    """What `compile` plans for."""
+
+    batch: int
+    ranks: int
+    machine: NotRequired[Machine | None]
 
 
 def peak_memory() -> int:

@@ -9,12 +9,12 @@ from typing import Annotated, Any
 
 import typer
 
-from fheaccel import Program, Spec, compile
+from fheaccel import Program, Spec, accel, compile
 from fheaccel.api.legend import Legend
 from fheaccel.api.values import as_ranks
 from fheaccel.cli import reading, stored
 from fheaccel.cli.bert import compile_encoder
-from fheaccel.cli.common import JsonOption
+from fheaccel.cli.common import JsonOption, Target
 from fheaccel.cli.image import compile_classifier
 from fheaccel.cli.output import lines_of, tell
 from fheaccel.cli.resnet import compile_resnet20
@@ -82,6 +82,10 @@ def compile_model(
     ] = None,
     batch: Annotated[int, typer.Option(help="The samples in an input file to plan for.")] = 1,
     ranks: Annotated[int, typer.Option(help="The ranks that will evaluate.")] = 1,
+    machine: Annotated[
+        str | None,
+        typer.Option(metavar="CHIP", help="The ranks' costs: a file from `fheaccel calibrate`."),
+    ] = None,
     column: reading.Column = None,
     encoding: reading.Encoding = None,
     separator: reading.Separator = None,
@@ -107,14 +111,15 @@ def compile_model(
         check_output(path, kind.__name__, force, sources)
     saved = reading.form(encoding, separator, header, skip_row, keep_row)
     options = _Options(calibration, weights, tokens, max_error, saved, column)
-    sizes = batch, as_ranks(ranks)
+    target = Target(batch=batch, ranks=as_ranks(ranks))
+    target["machine"] = accel.machine(machine) if machine else None
     if model == "resnet20":
         options.allow(model, "weights", "max_error")
-        program = compile_resnet20(weights, calibration, max_error, *sizes)[1]
+        program = compile_resnet20(weights, calibration, max_error, **target)[1]
     elif model != "bert" and is_export:
-        program = _from_export(Path(model), options, *sizes)
+        program = _from_export(Path(model), options, target)
     else:
-        program = _from_hub(encoders.DEFAULT_MODEL if model == "bert" else model, options, *sizes)
+        program = _from_hub(encoders.DEFAULT_MODEL if model == "bert" else model, options, target)
     tell(*lines_of(program))
     store(program, paths[Program], force)
     store(program.spec, paths[Spec], force)
@@ -126,22 +131,22 @@ def compile_model(
     stored.report(written, as_json, **figures)
 
 
-def _from_hub(name: str, options: _Options, batch: int, ranks: int) -> Program:
+def _from_hub(name: str, options: _Options, target: Target) -> Program:
     require_packages("models", "torch", "transformers", "PIL")
     from fheaccel.models import classifiers
 
     if classifiers.is_classifier(name):
         options.allow("an image classifier", "max_error")
-        return compile_classifier(name, options.calibration, options.max_error, batch, ranks)[1]
+        return compile_classifier(name, options.calibration, options.max_error, **target)[1]
     options.allow("a text encoder", "tokens", "texts")
     own = reading.texts(options.calibration, options.saved, options.column)
     encoder = encoders.Encoder.load(name)
     count = encoder.tokenise([""], options.tokens)["input_ids"].shape[1]
-    program = compile_encoder(name, encoder, count, own, batch, ranks)
+    program = compile_encoder(name, encoder, count, own, **target)
     return replace(program, legend=Legend(encoder.texts(), tuple(encoder.labels or ())))
 
 
-def _from_export(path: Path, options: _Options, batch: int, ranks: int) -> Program:
+def _from_export(path: Path, options: _Options, target: Target) -> Program:
     options.allow("an exported model", "max_error")
     if not os.path.isfile(path):
         raise InputError(f"there is no model at {path}; write it with torch.export.save")
@@ -153,7 +158,7 @@ def _from_export(path: Path, options: _Options, batch: int, ranks: int) -> Progr
     samples = tuple(load_arrays(options.calibration).values())
     model = _load_export(path)
     tell(f"Compiling {path}")
-    return compile(model, samples, batch=batch, ranks=ranks, max_error=options.max_error)
+    return compile(model, samples, max_error=options.max_error, **target)
 
 
 def _load_export(path: Path) -> Any:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Unpack
 
 import numpy as np
 import typer
@@ -49,7 +49,7 @@ def image(
 
 
 def compile_classifier(
-    name: str, calibration: Path | None, max_error: float | None, batch: int, ranks: int
+    name: str, calibration: Path | None, max_error: float | None, **target: Unpack[common.Target]
 ) -> tuple[Any, Program]:
     """With PyTorch's model."""
     require_packages("models", "torch", "transformers", "PIL")
@@ -62,6 +62,5 @@ def compile_classifier(
     own = [reading.photos(calibration, pictures.side)] if calibration else []
     pixels = np.concatenate([imagenet.calibration_images(pictures.side), *own])
     tell(f"Compiling {name}")
-    options: dict[str, Any] = {"batch": batch, "ranks": ranks, "max_error": max_error}
-    program = compile(model, standardise(pixels, pictures), **options)
+    program = compile(model, standardise(pixels, pictures), max_error=max_error, **target)
     return model, replace(program, legend=Legend(pictures, tuple(labels)))

@@ -14,6 +14,7 @@ from fheaccel.cli.output import show, show_json
 from fheaccel.devices.backends import format_bytes
 from fheaccel.formats import container
 from fheaccel.rlwe import keys
+from fheaccel.runtime.profiles.profiling import Profile
 
 _TAKES: dict[type, str] = {Pictures: "photos", Texts: "text"}
 
@@ -28,7 +29,7 @@ def inspect(
         show_json(facts)
         return
     for name in "log_n", "log_pq", "secure":  # The parameters say them.
-        del facts[name]
+        facts.pop(name, None)
     for name, value in facts.items():
         text = format_bytes(value) if name.endswith("bytes") else str(value)
         text = ("no", "yes")[value] if isinstance(value, bool) else text
@@ -40,12 +41,17 @@ def describe(path: Path) -> dict[str, Any]:
     obj = files.read(file)
     if not holds_secret(obj):  # Loading has read all of that, and another copy would linger.
         file.verify()
-    params = params_of(obj)
-    facts = {
+    facts: dict[str, Any] = {
         "kind": file.kind,
         "version": file.version,
         "bytes": file.size,
         "holds_secret": holds_secret(obj),
+    }
+    if isinstance(obj, Profile):
+        places = dict.fromkeys(track.measured_on for track in obj.tracks if track.measured_on)
+        return facts | {"measured_on": list(places), "seconds": obj.seconds}
+    params = params_of(obj)
+    facts |= {
         "parameters": repr(params),
         "log_n": params.log_n,
         "log_pq": params.log_pq,

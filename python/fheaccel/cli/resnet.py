@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Unpack
 
 import numpy as np
 import typer
@@ -50,7 +50,10 @@ def resnet20(
 
 
 def compile_resnet20(
-    weights: Path | None, calibration: Path | None, max_error: float | None, batch: int, ranks: int
+    weights: Path | None,
+    calibration: Path | None,
+    max_error: float | None,
+    **target: Unpack[common.Target],
 ) -> tuple[Any, Program]:
     """With PyTorch's model."""
     require_packages("models", "torch", "PIL")
@@ -64,5 +67,5 @@ def compile_resnet20(
     model = resnet.load_weights(resnet.resnet20(), weights or resnet.RESNET20_WEIGHTS)
     tell("Compiling ResNet-20")
     samples = resnet.normalise(np.concatenate([images.calibration_images(), *own]))
-    program = compile(model, samples, batch=batch, ranks=ranks, max_error=max_error)
+    program = compile(model, samples, max_error=max_error, **target)
     return model, replace(program, legend=Legend(as_imagenet(images.SIDE), resnet.CLASSES))

@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fheaccel import EncryptedBatch, EvaluationKeys, Program, distributed
+from fheaccel import EncryptedBatch, EvaluationKeys, Profile, Program, distributed, profile
 from fheaccel.api.group import DEFAULT_TIMEOUT
 from fheaccel.api.server import check_inputs
 from fheaccel.cli import common
@@ -46,6 +47,12 @@ def evaluate(
             show_default="NAME.result beside NAME.input",
         ),
     ] = None,
+    profile_path: Annotated[
+        Path | None,
+        typer.Option(
+            "--profile", metavar="FILE", help="Save the last input's, for `fheaccel project`."
+        ),
+    ] = None,
     force: ForceOption = False,
     device: common.DeviceOption = "auto",
     threads: common.ThreadsOption = None,
@@ -60,6 +67,9 @@ def evaluate(
     """
     job = Job(distributed.init(timeout), device, threads, keyswitch, kernels)
     task = job.on_rank_0(lambda: _prepare(program, keys, inputs, out, force))
+    if profile_path:
+        sources = [program, keys, *inputs]
+        job.on_rank_0(partial(check_output, profile_path, Profile.__name__, force, sources))
     made_for = job.group.peers.gather("run", task and task.keys.ranks)[0]
     if keyswitch == AUTO and job.group.size not in (1, made_for):
         job.keyswitch = INPUT_BROADCAST  # It needs no keys of its own.
@@ -74,7 +84,8 @@ def evaluate(
             job.on_rank_0(lambda: None)
             continue
         start = time.perf_counter()
-        with progress_bar(path.name) as progress:
+        recording = profile() if profile_path else nullcontext()
+        with progress_bar(path.name) as progress, recording as recorded:
             answer = server(batch, progress=progress)
         seconds, output = time.perf_counter() - start, task.outputs[index]
         job.on_rank_0(partial(store, answer, output, force))
@@ -83,6 +94,8 @@ def evaluate(
         )
         (tell if as_json else show)(f"Wrote {output} after {seconds:.1f} s: send it to the client")
     figures = job.figures(server)
+    if task and profile_path:
+        store(recorded, profile_path, force)
     if task and as_json:
         times = {"seconds": sum(row["seconds"] for row in rows), "key_seconds": key_seconds}
         show_json({"results": rows, **times, **figures})

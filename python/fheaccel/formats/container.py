@@ -12,10 +12,11 @@ import os
 import struct
 import weakref
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -23,6 +24,8 @@ from fheaccel.support import limits
 from fheaccel.support.arrays import Array
 from fheaccel.support.errors import FileError
 from fheaccel.support.paths import SECRET_KINDS, replacing
+
+Buffer: TypeAlias = bytes | bytearray | memoryview
 
 FORMAT_VERSION = 2
 _CODES = {
@@ -34,6 +37,8 @@ _CODES = {
     "float32": "F32",
     "float64": "F64",
 }
+_MALFORMED = LookupError, ValueError, TypeError, AttributeError, OverflowError, RecursionError
+_PIECE_BYTES = 16 << 20
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 
 
@@ -78,7 +83,8 @@ def _header(
         code = _CODES[tensor.dtype]
         header[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
-    return text + b" " * (-len(text) % 8)
+    text += b" " * (-len(text) % 8)
+    return struct.pack("<Q", len(text)) + text
 
 
 def _check_extent(header: bytes) -> None:
@@ -87,44 +93,90 @@ def _check_extent(header: bytes) -> None:
     limits.HEADER_VALUES.check(sum(map(header.count, (b",", b"[", b"{"))))
 
 
+def pieces(kind: str, contents: Any, tensors: Mapping[str, Tensor]) -> tuple[int, Iterator[Buffer]]:
+    """A file's size, and its bytes in order. Each tensor is made twice: the header comes first,
+    and has their checksums."""
+    text, tensors = compact_json(contents), _in_order(tensors)
+    size = len(_blank_header(kind, text, tensors))
+    size += sum(_size(tensor.dtype, tensor.shape) for tensor in tensors.values())
+
+    def made() -> Iterator[Buffer]:
+        checksums = {name: _checksums(tensor, _made(tensor)) for name, tensor in tensors.items()}
+        yield _header(kind, text, tensors, checksums)
+        yield from (_made(tensor).reshape(-1).view(np.uint8).data for tensor in tensors.values())
+
+    return size, made()
+
+
 def write(
     path: Path, kind: str, contents: Any, tensors: Mapping[str, Tensor], over_secret: bool = False
 ) -> None:
-    text = compact_json(contents)
-    # The widest first, which keeps every tensor aligned.
-    tensors = dict(sorted(tensors.items(), key=lambda item: -np.dtype(item[1].dtype).itemsize))
-    checksums = {
-        n: _checksum(b"") * _checksummed_parts(t.dtype, t.shape) for n, t in tensors.items()
-    }
-    blank = _header(kind, text, tensors, checksums)
-    _check_extent(blank)
-    for tensor in tensors.values():
-        limits.TENSOR_BYTES.check(_size(tensor.dtype, tensor.shape))
+    text, tensors, checksums = compact_json(contents), _in_order(tensors), dict[str, str]()
+    start = len(_blank_header(kind, text, tensors))
     with replacing(path, kind in SECRET_KINDS, over_secret) as file:
-        file.seek(8 + len(blank))
+        file.seek(start)
         for name, tensor in tensors.items():
-            array = np.ascontiguousarray(tensor.make(), tensor.dtype)
-            parts = array.reshape(_checksummed_parts(tensor.dtype, tensor.shape), -1)
-            checksums[name] = "".join(map(_checksum, parts))
+            checksums[name] = _checksums(tensor, array := _made(tensor))
             file.write(array.data)
         file.seek(0)
-        file.write(struct.pack("<Q", len(blank)) + _header(kind, text, tensors, checksums))
+        file.write(_header(kind, text, tensors, checksums))
+
+
+def _in_order(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The widest first, which keeps every tensor aligned."""
+    return dict(sorted(tensors.items(), key=lambda item: -np.dtype(item[1].dtype).itemsize))
+
+
+def _blank_header(kind: str, text: str, tensors: Mapping[str, Tensor]) -> bytes:
+    blanks = {n: _checksum(b"") * _checksummed_parts(t.dtype, t.shape) for n, t in tensors.items()}
+    _check_extent((header := _header(kind, text, tensors, blanks))[8:])
+    for tensor in tensors.values():
+        limits.TENSOR_BYTES.check(_size(tensor.dtype, tensor.shape))
+    return header
+
+
+def _made(tensor: Tensor) -> Array:
+    return np.ascontiguousarray(tensor.make(), tensor.dtype)
+
+
+def _checksums(tensor: Tensor, array: Array) -> str:
+    parts = array.reshape(_checksummed_parts(tensor.dtype, tensor.shape), -1)
+    return "".join(map(_checksum, parts))
 
 
 def compact_json(contents: Any) -> str:
     return json.dumps(contents, separators=(",", ":"))
 
 
+def next_in(read: Callable[[int], bytes]) -> bytearray:
+    """The bytes of one file among others in a stream. If they are malformed, Reader says how."""
+    data = bytearray()
+
+    def take(count: int) -> None:
+        while count > 0 and (piece := read(min(count, _PIECE_BYTES))):
+            data.extend(piece)
+            count -= len(piece)
+
+    take(9)
+    with suppress(*_MALFORMED, limits.Exceeded, struct.error):
+        limits.HEADER_BYTES.check(length := struct.unpack_from("<Q", data)[0])
+        take(length - 1)
+        _check_extent(header := bytes(data[8:]))
+        entries = (entry for name, entry in json.loads(header).items() if name != "__metadata__")
+        take(max((entry["data_offsets"][1] for entry in entries), default=0))
+    return data
+
+
 class Reader:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        if not os.path.isfile(path):
-            cause = "it is not a regular file" if os.path.exists(path) else "there is no such file"
-            raise FileError(f"cannot read {path}: {cause}; check the path")
+    def __init__(self, source: Path | Buffer) -> None:
+        self.path = source if isinstance(source, Path) else None
+        self.name = path = str(self.path or "the data")
         try:
-            self._descriptor = os.open(path, os.O_RDONLY)
-            weakref.finalize(self, os.close, self._descriptor)
-            self.size = os.fstat(self._descriptor).st_size
+            if isinstance(source, Path):
+                self._open(source)
+            else:
+                self._bytes = np.frombuffer(source, np.uint8)
+                self.size = len(self._bytes)
             self._entries = self._read_header()
             self._read_metadata(self._entries.pop("__metadata__", None))
             self._check_layout()
@@ -132,7 +184,7 @@ class Reader:
             raise FileError(f"cannot read {path}: {error.strerror}; check the file") from error
         except limits.Exceeded as error:
             raise self.damaged(str(error)) from None
-        except (KeyError, ValueError, TypeError, AttributeError, OverflowError, RecursionError):
+        except _MALFORMED:
             raise self.damaged("its header is malformed") from None
 
     def layout(self, name: str) -> tuple[str, tuple[int, ...]]:
@@ -156,10 +208,26 @@ class Reader:
             self.tensor(name)
 
     def damaged(self, cause: str) -> FileError:
-        return FileError(f"{self.path} is damaged: {cause}; copy or save it again")
+        return FileError(f"{self.name} is damaged: {cause}; copy or save it again")
+
+    def _open(self, path: Path) -> None:
+        if not os.path.isfile(path):
+            cause = "it is not a regular file" if os.path.exists(path) else "there is no such file"
+            raise FileError(f"cannot read {path}: {cause}; check the path")
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self.size = os.fstat(self._descriptor).st_size
+
+    def _read(self, count: int, offset: int) -> bytes:
+        if self.path:
+            return os.pread(self._descriptor, count, offset)
+        return self._bytes[offset : offset + count].tobytes()
 
     def _fill(self, part: Array, offset: int) -> None:
         rest = part.view(np.uint8)
+        if not self.path:
+            rest[:] = self._bytes[self._start + offset :][: len(rest)]
+            return
         try:
             while len(rest):  # One call reads at most 2 GiB.
                 if not (count := os.preadv(self._descriptor, [rest.data], self._start + offset)):
@@ -169,7 +237,7 @@ class Reader:
             raise self.damaged(f"it cannot be read ({error.strerror})") from error
 
     def _read_header(self) -> Any:
-        start = os.pread(self._descriptor, 9, 0)
+        start = self._read(9, 0)
         if len(start) < 9:
             raise self.damaged("it is cut short" if start else "it is empty")
         if not start.endswith(b"{"):
@@ -179,7 +247,7 @@ class Reader:
         self._start: int = 8 + length
         if self._start > self.size:
             raise self.damaged("it is cut short, within its header")
-        _check_extent(header := os.pread(self._descriptor, length, 8))
+        _check_extent(header := self._read(length, 8))
         return json.loads(header.decode())
 
     def _read_metadata(self, metadata: Any) -> None:
@@ -187,7 +255,7 @@ class Reader:
             raise self._foreign()
         if (version := int(metadata["version"])) > FORMAT_VERSION:
             raise FileError(
-                f"{self.path} has the newer format version {version}, and this release reads "
+                f"{self.name} has the newer format version {version}, and this release reads "
                 f"{FORMAT_VERSION}; upgrade fheaccel"
             )
         if version < 1:
@@ -223,6 +291,6 @@ class Reader:
 
     def _foreign(self) -> FileError:
         return FileError(
-            f"{self.path} is not an fheaccel file, or its start is damaged; give one that "
+            f"{self.name} is not an fheaccel file, or its start is damaged; give one that "
             "fheaccel wrote"
         )

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, TypeAlias
 
+import msgspec
+
 from fheaccel.formats import v1
 from fheaccel.formats.v1 import Indices, Number, Record
 from fheaccel.formats.v2_tokens import with_preparation
@@ -189,12 +191,21 @@ class Placement(v1.Placement):
     guard: Guard | None
 
 
+class Machine(Record):
+    ntt: Number
+    limb: Number
+    latency: Number
+    launch: Number
+    embedding: Number
+
+
 class Program(v1.Program):
     graph: Graph  # type: ignore[assignment]
     placement: Placement
     legend: Legend
     max_error: Number | None
     is_guarded: bool
+    machine: Machine | None
 
 
 class Spec(Record):
@@ -217,6 +228,25 @@ class Spec(Record):
 
 class Client(v1.Client, tag="client"):
     spec: Spec  # type: ignore[assignment]
+
+
+class Track(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    kernels: str  # A tensor, with a row for each kernel.
+    columns: tuple[str, ...]
+    steps: tuple[str, ...]
+    rank: int
+    ranks: int
+    log_n: int
+    limb_bits: float
+    measured_on: str | None
+    parameters: str
+
+
+class Profile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A file's whole contents, since it has no parameters of its own."""
+
+    tracks: tuple[Track, ...]
+    seconds: float | None
 
 
 Object: TypeAlias = (
@@ -255,7 +285,7 @@ def upgraded(node: dict[str, Any]) -> dict[str, Any]:
         case "Placement":
             return node | {"guard": None}
         case "Program":
-            return node | {"max_error": None, "is_guarded": False}
+            return node | {"max_error": None, "is_guarded": False, "machine": None}
         case "Port":
             return node | {"batch_axis": 0, "scaling": None, "finish": None, "finish_axis": 0}
     return node

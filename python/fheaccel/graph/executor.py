@@ -73,6 +73,10 @@ class Execution:
     def originals(self, held: Held) -> dict[int, Value]:
         return {i: x for (i, team), x in held.items() if team == self.teams[i]}
 
+    def phases(self) -> Iterator[list[list[int]]]:
+        """Each one's steps, by the batches in which they run."""
+        return (list(self._batches(phase)) for phase in self._phases)
+
     def pauses(self) -> Iterator[int]:
         """The steps that a run could start from, and where a stop holds up no stream."""
         for phase in self._phases:

@@ -108,6 +108,13 @@ class BootstrapSizes:
 
     lower: tuple[int, ...]  # From the user's lowest level down to the bottom.
     recipe: Recipe
+    # As in most papers: slots to coefficients comes last, in the same steps, above the result.
+    raises_first: bool = False
+
+    def last_steps(self, output_bits: int) -> tuple[int, ...]:
+        """From the reduction's result down to the bootstrap's."""
+        steps = self.lower if self.raises_first else self.lower[-1:]
+        return tuple(output_bits + bits - self.lower[-1] for bits in steps)
 
     def to_coefficients_groups(self, slots: int) -> list[range]:
         return _stage_groups(slots, _TO_COEFFICIENTS_STAGES, self.recipe.lower_matrices)

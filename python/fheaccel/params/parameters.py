@@ -126,6 +126,13 @@ class Params:
         return _integer_params(BFV, depth, plain_modulus, *options)
 
     @property
+    def is_lean(self) -> bool:
+        return isinstance(self.chain, LeanChain)
+
+    def with_digit_limbs(self, count: int) -> Params:
+        return replace(self, chain=replace(self.chain, digit_limbs=count))
+
+    @property
     def log_n(self) -> int:
         return self.chain.log_n
 

@@ -14,7 +14,17 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from fheaccel.graph import operations
-from fheaccel.graph.ops import Bootstrap, Graph, Input, Linear, Node, Operation, Polynomial, Watch
+from fheaccel.graph.ops import (
+    Bootstrap,
+    Correlate,
+    Graph,
+    Input,
+    Linear,
+    Node,
+    Operation,
+    Polynomial,
+    Watch,
+)
 from fheaccel.graph.steps import Placement, Step
 from fheaccel.params.parameters import Params
 from fheaccel.passes.splitting import split_polynomials
@@ -166,7 +176,7 @@ class _Search:
     def _cost(self, node: Node, level: int) -> float:
         if isinstance(node.operation, Input):
             return 0.0
-        key = _kind(node.operation), len(node.inputs), node.slots, level
+        key = kind_of(node.operation), len(node.inputs), node.slots, level
         if key not in self._costs:
             recorder = Recorder(self._params)
             above = (
@@ -184,11 +194,13 @@ def _is_watch(node: Node) -> bool:
     return isinstance(node.operation, Watch)
 
 
-def _kind(operation: Operation) -> Hashable:
+def kind_of(operation: Operation) -> Hashable:
     """Operations of one kind cost the same."""
     match operation:
-        case Linear():
-            return operation
+        case Linear(matrix, fold, span):
+            return matrix.offsets, matrix.period, matrix.rows, matrix.columns, fold, span
+        case Correlate(skew, transposed, is_folded):
+            return skew, transposed, is_folded
         case Polynomial(stages, times_input):
             return tuple(stage.tobytes() for stage in stages), times_input
         case Bootstrap():

@@ -14,10 +14,10 @@ from fheaccel.graph.executor import Execution, execute, result_form
 from fheaccel.graph.matrix import RowMatrix
 from fheaccel.graph.ops import Bootstrap, Graph
 from fheaccel.graph.steps import Placement
-from fheaccel.params.chain import LeanChain
 from fheaccel.params.parameters import SCALE_BITS, Params, ckks_params
 from fheaccel.params.security import MAX_LOG_PQ
 from fheaccel.passes import guards
+from fheaccel.passes.distribution import Prices, distribute
 from fheaccel.passes.ordering import order_by_keys
 from fheaccel.passes.placement import place, total_depth
 from fheaccel.passes.rotation_sums import fuse_rotation_sums
@@ -36,6 +36,9 @@ _HEADROOM = 16
 _LEAN_SHARED_KEYS = 1.05
 # Without bootstraps, a finer scale costs little. Only ReLUs hide the noise of the coarsest.
 _LEVELLED_SCALE_BITS = 40
+# Shares of the time. Half the digits' width doubles the keys, and the streams that a program marks
+# are kept unless others are clearly better.
+_WORTH_KEYS, _WORTH_MOVES = 0.85, 0.97
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,31 +50,51 @@ class Needs:
 
 
 def plan(
-    graph: Graph, params: Params | None, batch: int = 1, ranks: int = 1, is_guarded: bool = True
+    graph: Graph,
+    params: Params | None,
+    batch: int = 1,
+    policy: Policy | None = None,
+    is_guarded: bool = True,
 ) -> tuple[Params, Placement]:
     """The cheapest of the plans with and without bootstrapping, unless `params` are given.
 
     As many of a batch's samples share a run as need no more keys than one does, or hardly more.
     """
+    policy = policy or Policy()
     if params is not None:
         _check_fit(graph, params)
     graph = graph if is_guarded else replace(graph, ranges=[])
-    graph = fold_products(graph, ranks) if params is None or params.is_own else graph
+    graph = fold_products(graph, policy.ranks) if params is None or params.is_own else graph
     options = [params] if params else _candidates(guards.with_watches(graph, None))
     placed = {each: place(guards.with_watches(graph, each), each) for each in options}
     if is_guarded and not options[0].plain_modulus:
         placed = {each: guards.with_witness(steps, each) for each, steps in placed.items()}
-    plans = [(each, _steps(placement, each, ranks)) for each, placement in placed.items()]
+    plans = [(each, _steps(placement, each, policy)) for each, placement in placed.items()]
     if len(plans) > 1:
-        plans.sort(key=lambda plan: measure(*plan).elapsed[-1] * plan[0].slots)
-    params, alone = plans[0]
-    allowance = _LEAN_SHARED_KEYS if isinstance(params.chain, LeanChain) else 1
+        plans.sort(key=lambda plan: _time(plan[0], plan[1], policy) * plan[0].slots)
+    chosen, alone = plans[0]
+    allowance = _LEAN_SHARED_KEYS if chosen.is_lean else 1
     # Samples on ranks of their own send nothing, so only those beyond the ranks share a run.
-    for shared in sharings(placed[params], params, batch // ranks):
-        steps = _steps(shared, params, ranks)
-        if _key_bytes(params, steps) <= allowance * _key_bytes(params, alone):
-            return params, steps
-    return params, alone
+    for shared in sharings(placed[chosen], chosen, batch // policy.ranks):
+        steps = _steps(shared, chosen, policy)
+        if _key_bytes(chosen, steps) <= allowance * _key_bytes(chosen, alone):
+            return chosen, steps
+    return chosen if params else _with_best_digits(chosen, alone, policy), alone
+
+
+def _time(params: Params, placement: Placement, policy: Policy) -> float:
+    if policy.ranks > 1 and policy.machine:
+        return Prices(params, policy).total(placement)
+    return measure(params, placement).elapsed[-1]
+
+
+def _with_best_digits(params: Params, placement: Placement, policy: Policy) -> Params:
+    """Narrower digits are more work and larger keys, but fewer special limbs to send or repeat."""
+    if policy.ranks == 1 or not policy.machine or params.plain_modulus:
+        return params
+    narrower = params.with_digit_limbs(-(-params.chain.digit_limbs // 2))
+    is_faster = _time(narrower, placement, policy) < _WORTH_KEYS * _time(params, placement, policy)
+    return narrower if is_faster else params
 
 
 def _key_bytes(params: Params, placement: Placement) -> int:
@@ -106,11 +129,20 @@ def measure(
     return Needs(ledger, (*elapsed, ledger.cost), working_bytes, model_bytes)
 
 
-def _steps(placement: Placement, params: Params, ranks: int) -> Placement:
-    if params.is_own and ranks == 1:
-        placement = shape_products(placement, params)
+def _steps(placement: Placement, params: Params, policy: Policy) -> Placement:
+    is_spread = policy.ranks > 1
+    if params.is_own and (policy.machine or not is_spread):
+        placement = shape_products(placement, params, policy if is_spread else Policy())
     ordered = order_by_keys(fuse_rotation_sums(placement, params), params)
-    return pair_bootstraps(ordered, across_streams=ranks == 1) if can_pair(params) else ordered
+    marked = pair_bootstraps(ordered, across_streams=not is_spread) if can_pair(params) else ordered
+    if not (is_spread and policy.machine and policy.streams) or params.plain_modulus:
+        return marked
+    prices, options = Prices(params, policy), [ordered]
+    options += [pair_bootstraps(ordered, across_streams=True)] if can_pair(params) else []
+    best = min((distribute(each, prices) for each in options), key=prices.total)
+    # If the ranks cannot beat one device, they are there for their memory, which limbs divide.
+    rivals = prices.total(marked), measure(params, marked).elapsed[-1]
+    return best if prices.total(best) < _WORTH_MOVES * min(rivals) else marked
 
 
 def _max_value(graph: Graph) -> float:

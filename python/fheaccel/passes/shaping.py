@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import product
 
 from fheaccel.circuits.linear import folding
+from fheaccel.devices.dataflows import BROADCAST, Policy
 from fheaccel.graph import operations, ops
 from fheaccel.graph.executor import result_form
 from fheaccel.graph.steps import Placement
@@ -39,8 +40,8 @@ def fold_products(graph: ops.Graph, ranks: int) -> ops.Graph:
     return replace(graph, nodes=nodes)
 
 
-def shape_products(placement: Placement, params: Params) -> Placement:
-    """For one device. Between ranks, every hop would be another transfer."""
+def shape_products(placement: Placement, params: Params, policy: Policy) -> Placement:
+    """Between ranks, every hop is another transfer."""
     steps, alike = list(placement.steps), defaultdict[Hashable, list[int]](list)
     for index, step in enumerate(steps):
         if isinstance(step.node.operation, ops.Linear):
@@ -51,13 +52,14 @@ def shape_products(placement: Placement, params: Params) -> Placement:
     # A key for a high level serves the lower ones too.
     for group in sorted(alike.values(), key=lambda group: (-steps[group[0]].level, -len(group))):
         first = steps[group[0]]
-        options = _options(first.node, first.level, params)
+        options = _options(first.node, first.level, params, policy)
         with_keys = {
             each: keys.merged([*made.items(), *ledger.all_keys.items()])
             for each, ledger in options.items()
         }
         totals = {
-            each: len(group) * options[each].cost + cost.KEY_LIMB * _limbs(plan)
+            each: len(group) * (options[each].cost + options[each].waste)
+            + cost.KEY_LIMB * _limbs(plan)
             for each, plan in with_keys.items()
         }
         best = min(totals, key=totals.__getitem__)
@@ -84,13 +86,16 @@ def _other_keys(placement: Placement, params: Params) -> keys.KeyPlan:
     return recorder.ledger.all_keys
 
 
-def _options(node: ops.Node, level: int, params: Params) -> dict[ops.Linear, Ledger]:
+def _options(
+    node: ops.Node, level: int, params: Params, policy: Policy
+) -> dict[ops.Linear, Ledger]:
     assert isinstance(node.operation, ops.Linear)
     matrix, options = node.operation.matrix, {}
     can_fold = not node.is_complex and len(matrix.offsets) > 2
     x = Value(None, params.levels[level + 1], matrix.columns)
+    exact = replace(policy, keyswitch=BROADCAST)  # Its keys are those of one device.
     for fold, span in product([0, *[folding.best_shift(matrix.offsets)] * can_fold], _SPANS):
-        option, recorder = ops.Linear(matrix, fold, span), Recorder(params)
+        option, recorder = ops.Linear(matrix, fold, span), Recorder(params, exact)
         operations.run(recorder, option, [x], level)
         options[option] = recorder.ledger
     return options

@@ -100,7 +100,7 @@ def sample_at(placement: Placement, run: int, step: int, slot: int) -> int:
 
 def can_pair(params: Params) -> bool:
     """In a pair each gets the other's imaginary noise, unless a lean bootstrap drops that first."""
-    if params.plain_modulus or not params.bootstrap:
+    if params.plain_modulus or not params.bootstrap or params.bootstrap_sizes.raises_first:
         return False
     is_quiet = params.scale_bits >= _QUIET_SCALE_BITS or params.bootstrap_sizes.recipe.is_lean
     return is_quiet or not params.is_own

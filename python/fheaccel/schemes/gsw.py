@@ -9,7 +9,7 @@ from functools import reduce
 from operator import or_
 
 from fheaccel._native import Term
-from fheaccel.devices.dataflows import Flow
+from fheaccel.devices.dataflows import Flow, Work
 from fheaccel.params import noise
 from fheaccel.params.chain import Basis
 from fheaccel.params.parameters import Params
@@ -53,4 +53,4 @@ def select(ev: EncryptedEvaluator, bit: Switcher, x: Value, other: Value | None)
 
 def _flow(ev: EncryptedEvaluator, basis: Basis) -> Flow:
     """One that takes the digits of a single device."""
-    return ev.policy.transform_flows(ev.chain, basis, ev.team, 0)[0]
+    return ev.policy.transform_flows(ev.chain, basis, ev.team, Work(2, 2, 2), 0)[0]

@@ -4,7 +4,16 @@ docs/files.md specifies the result. Whatever a release has written, every later 
 """
 
 from fheaccel.api.records.reader import Source, decode
-from fheaccel.api.records.schema import holds_secret, lasting_digest, params_of
+from fheaccel.api.records.schema import PICKLED, holds_secret, lasting_digest, params_of
 from fheaccel.api.records.writer import Encoded, encode
 
-__all__ = ["Encoded", "Source", "decode", "encode", "holds_secret", "lasting_digest", "params_of"]
+__all__ = [
+    "PICKLED",
+    "Encoded",
+    "Source",
+    "decode",
+    "encode",
+    "holds_secret",
+    "lasting_digest",
+    "params_of",
+]

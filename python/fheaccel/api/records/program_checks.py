@@ -15,6 +15,7 @@ from fheaccel.api.records.preparation_checks import check_preparation, sizes_of
 from fheaccel.api.records.rules import are_indices, are_slots, require
 from fheaccel.api.spec import Spec
 from fheaccel.circuits.linear.correlation import Skew
+from fheaccel.devices.machines import Machine
 from fheaccel.graph import matrix, operations, ops
 from fheaccel.graph.preparation import Preparation
 from fheaccel.graph.steps import Guard, Placement
@@ -41,6 +42,8 @@ def check_program_record(record: Any, params: Params) -> None:
             check_preparation(record)
         case Guard(threshold, groups):
             require(threshold > 0 and 0 < len(groups) <= params.slots, "its witness is malformed")
+        case Machine():
+            require(record.ntt > 0 and min(vars(record).values()) >= 0, "its machine is impossible")
         case Placement():
             _check_placement(record, params)
         case Program():

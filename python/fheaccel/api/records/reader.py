@@ -13,7 +13,7 @@ import numpy as np
 from fheaccel._native import Poly, Ring
 from fheaccel.api.client import Client
 from fheaccel.api.keyset import EvaluationKeys
-from fheaccel.api.records import schema
+from fheaccel.api.records import profiles, schema
 from fheaccel.api.records.key_checks import check_key_record
 from fheaccel.api.records.params_check import check_params
 from fheaccel.api.records.program_checks import check_program_record
@@ -24,6 +24,7 @@ from fheaccel.formats import container, v1, versions
 from fheaccel.params.chain import Basis
 from fheaccel.params.parameters import Params
 from fheaccel.rlwe import encryption, keys
+from fheaccel.runtime.profiles.profiling import Profile
 from fheaccel.support import limits
 from fheaccel.support.arrays import Array
 from fheaccel.support.caching import cached_property
@@ -42,7 +43,8 @@ class Source(Protocol):
 
 def decode(source: Source) -> Any:
     try:
-        decoded = _Reader(source).read("object")
+        is_profile = source.kind == Profile.__name__
+        decoded = profiles.decode(source) if is_profile else _Reader(source).read("object")
         is_named = isinstance(decoded, schema.KINDS) and type(decoded).__name__ == source.kind
         require(is_named, "it does not hold what it says")
     except (Malformed, limits.Exceeded) as error:
@@ -158,7 +160,7 @@ class _Reader:
         bodies = dict(zip(shape.digits, node.b, strict=True))
         for body in bodies.values():
             require(self._claim(body, 1) == shape.basis, "a key does not have its shape")
-        is_on_disk = isinstance(self._file, container.Reader)
+        is_on_disk = isinstance(self._file, container.Reader) and self._file.path is not None
         key = keys.SwitchKey(
             shape, _seed(node), lambda digit, basis: self._poly(bodies[digit], basis), is_on_disk
         )

@@ -19,6 +19,7 @@ from fheaccel.api.spec import Spec
 from fheaccel.api.witness import Witness
 from fheaccel.circuits.linear.correlation import Skew
 from fheaccel.circuits.linear.interleaving import Interleaved
+from fheaccel.devices.machines import Machine
 from fheaccel.formats import versions
 from fheaccel.formats.container import compact_json
 from fheaccel.graph import matrix, ops, preparation
@@ -27,15 +28,18 @@ from fheaccel.params.chain import Chain, LeanChain, Level, PrefixChain, SplitCha
 from fheaccel.params.parameters import Params
 from fheaccel.passes.deviations import Noise
 from fheaccel.rlwe import keys
+from fheaccel.runtime.profiles.profiling import Profile
 from fheaccel.runtime.snapshot import Snapshot
 from fheaccel.schemes.evaluation.evaluator import Value
 from fheaccel.support.digest import digest
 
 PUBLIC = (
     *(Params, SecretKey, PublicKey, EvaluationKeys, Ciphertext, GswCiphertext),
-    *(Program, Spec, Client, EncryptedBatch),
+    *(Program, Spec, Client, EncryptedBatch, Profile),
 )
 KINDS = (*PUBLIC, Snapshot)
+# Parameters are plain values, and those from a file would need consent again.
+PICKLED: tuple[type, ...] = tuple(x for x in PUBLIC if x not in (Params, SecretKey, Client))
 # By the record's name. A class that is renamed gets a line of its own here.
 CLASSES: dict[str, Any] = {
     kind.__name__: kind
@@ -52,7 +56,7 @@ CLASSES: dict[str, Any] = {
             Guard,
             *typing.get_args(ops.Operation),
         ),
-        *(Placement, Step, Legend, Pictures, Texts, Columns),
+        *(Machine, Placement, Step, Legend, Pictures, Texts, Columns),
         *(preparation.Preparation, *typing.get_args(preparation.Step)),
     )
 }

@@ -11,7 +11,7 @@ import numpy as np
 from fheaccel._native import Poly
 from fheaccel.api.ciphertext import Ciphertext
 from fheaccel.api.client import Client
-from fheaccel.api.records import schema
+from fheaccel.api.records import profiles, schema
 from fheaccel.api.records.params_check import check_extent
 from fheaccel.api.secret import SecretKey
 from fheaccel.formats.container import Tensor
@@ -19,6 +19,7 @@ from fheaccel.graph.ops import Graph, Port
 from fheaccel.graph.steps import Placement
 from fheaccel.params.parameters import Params
 from fheaccel.rlwe import encryption, keys
+from fheaccel.runtime.profiles.profiling import Profile
 from fheaccel.support import limits
 from fheaccel.support.arrays import Array
 from fheaccel.support.errors import InputError
@@ -34,6 +35,8 @@ def encode(obj: Any, verb: str) -> Encoded:
     if not isinstance(obj, schema.KINDS):
         names = ", ".join(kind.__name__ for kind in schema.PUBLIC)
         raise InputError(f"cannot {verb} {type(obj).__name__}; {verb} takes one of {names}")
+    if isinstance(obj, Profile):
+        return Encoded(Profile.__name__, *profiles.encode(obj))
     writer = _Writer(params := schema.params_of(obj))
     check_extent(params.chain)
     stored = writer.record(params)

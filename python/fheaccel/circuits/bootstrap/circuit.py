@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 
-from fheaccel.circuits.bootstrap import dft, reduction
+from fheaccel.circuits.bootstrap import dft, raising_first, reduction
 from fheaccel.circuits.bootstrap.plan import Plan
+from fheaccel.circuits.linear.folding import joined
 from fheaccel.params.bootstrap_levels import to_slots_groups
 from fheaccel.params.chain import Level
 from fheaccel.schemes.evaluation.evaluator import Combination, Evaluator, Value
@@ -14,15 +14,17 @@ from fheaccel.schemes.evaluation.evaluator import Combination, Evaluator, Value
 
 def bootstrap(ev: Evaluator, x: Value, level: Level, bound: float, is_complex: bool) -> Value:
     """`x`, whose parts are at most `bound`, at `level`. A real x loses its imaginary noise."""
+    if ev.params.bootstrap_sizes.raises_first:
+        return raising_first.bootstrap(ev, x, level, bound)
     parts = _refreshed_parts(ev, x, level, bound, (1.0, 1j) if is_complex else (1.0,))
-    return _joined(ev, *parts) if is_complex else parts[0]
+    return joined(ev, *parts) if is_complex else parts[0]
 
 
 def bootstrap_pair(ev: Evaluator, x: Value, y: Value, level: Level, bound: float) -> list[Value]:
     """Two real values as x + iy, for one more modular reduction than either alone."""
     x, y = (ev.lower(each, ev.params.levels[0]) for each in (x, y))
     if not ev.params.bootstrap_sizes.recipe.is_lean:
-        return _refreshed_parts(ev, _joined(ev, x, y), level, bound, (1.0, 1j))
+        return _refreshed_parts(ev, joined(ev, x, y), level, bound, (1.0, 1j))
     # Each one's imaginary noise would reach the other, and a steep polynomial makes that large.
     mirrored = ev.conjugate(ev.combine(Combination(terms=[(x, 1.0), (y, -1j)]), x.level))
     twice = ev.combine(Combination(terms=[(x, 1.0), (y, 1j), (mirrored, 1.0)]), x.level)
@@ -31,22 +33,12 @@ def bootstrap_pair(ev: Evaluator, x: Value, y: Value, level: Level, bound: float
     return [part.with_scale(level.scale) for part in parts]
 
 
-def _joined(ev: Evaluator, real: Value, imaginary: Value) -> Value:
-    return ev.combine(Combination(terms=[(real, 1.0), (imaginary, 1j)]), real.level)
-
-
 def _refreshed_parts(
     ev: Evaluator, x: Value, level: Level, bound: float, units: Sequence[complex]
 ) -> list[Value]:
     plan = Plan.of(ev.params, x.slots, level, bound)
     y = _to_slots(ev, _to_coefficients(ev, x, plan), plan)
-
-    conjugate, levels = ev.conjugate(y), plan.reduction
-    parts = []
-    for unit in units:
-        halves = [(y, unit.conjugate() / 2), (conjugate, unit / 2)]
-        parts.append(ev.combine(Combination(terms=halves, constant=reduction.SHIFT), levels[0]))
-    sines = ev.streams(partial(reduction.sine, levels=levels), parts)
+    sines = reduction.sines(ev, y, units, plan.reduction)
     return [sine.with_scale(level.scale) for sine in sines]
 
 

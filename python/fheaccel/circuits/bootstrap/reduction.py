@@ -7,7 +7,7 @@ Shifting x by the quarter first makes the cosine even, so it is a polynomial in 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 
 import mpmath
 import numpy as np
@@ -17,7 +17,7 @@ from fheaccel.circuits import polynomial
 from fheaccel.params.bootstrap_levels import DOUBLE_ANGLES, PRECISE
 from fheaccel.params.chain import Level
 from fheaccel.params.security import EPHEMERAL_WEIGHT
-from fheaccel.schemes.evaluation.evaluator import Evaluator, Value
+from fheaccel.schemes.evaluation.evaluator import Combination, Evaluator, Value
 from fheaccel.support.arrays import Reals
 from fheaccel.support.errors import ParameterError
 
@@ -29,6 +29,17 @@ SHIFT = -0.25 / RADIUS
 
 _DEGREE = (1 << (len(PRECISE.reduction_steps) - DOUBLE_ANGLES - 1)) - 1
 _WORST_ERROR = 2.0**-18  # As a share of the bound.
+
+
+def sines(
+    ev: Evaluator, x: Value, units: Sequence[complex], levels: Sequence[Level]
+) -> list[Value]:
+    """Of the real part of x over each unit, side by side. `x` has half the first level's scale."""
+    conjugate, parts = ev.conjugate(x), []
+    for unit in units:
+        halves = [(x, unit.conjugate() / 2), (conjugate, unit / 2)]
+        parts.append(ev.combine(Combination(terms=halves, constant=SHIFT), levels[0]))
+    return ev.streams(partial(sine, levels=levels), parts)
 
 
 def sine(ev: Evaluator, x: Value, levels: Sequence[Level]) -> Value:

@@ -16,7 +16,7 @@ from fheaccel.support.errors import ParameterError
 
 # Of the estimated budget, as Cheetah leaves.
 SPARE_BITS = 1.0
-_MOST_WINDOWS = 6
+MOST_WINDOWS = 6
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ def _settings(
             limb_bits = _spread(min(limbs * platform.word_bits, secure_bits), limbs)
             counts = range(1, limb_bits[0] // LEAST_BASE_BITS + 1)
             bases = sorted({math.ceil(limb_bits[0] / count) for count in counts}, reverse=True)
-            for base_bits, windows in itertools.product(bases, range(1, _MOST_WINDOWS + 1)):
+            for base_bits, windows in itertools.product(bases, range(1, MOST_WINDOWS + 1)):
                 setting = Setting(log_n, plain_modulus, limb_bits, base_bits, windows, alignment)
                 if (windows - 1) * setting.window_bits < plain_modulus.bit_length():
                     yield setting

@@ -66,6 +66,10 @@ def beside_rotation(ev: Evaluator, x: Value, steps: int, unit: complex = 1j) -> 
     return ev.combine(Combination(terms=[(x, 1.0), (ev.rotate(x, steps), unit)]), x.level)
 
 
+def joined(ev: Evaluator, real: Value, imaginary: Value) -> Value:
+    return ev.combine(Combination(terms=[(real, 1.0), (imaginary, 1j)]), real.level)
+
+
 def plus_conjugate(ev: Evaluator, x: Value) -> Value:
     return ev.combine(Combination(terms=[(x, 1.0), (ev.conjugate(x), 1.0)]), x.level)
 

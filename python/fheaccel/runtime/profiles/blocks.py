@@ -69,7 +69,8 @@ def trace(block: Block, with_tape: bool = False, witness: Witness | None = None)
         for half in (half for x in outputs for half in x.data or ()):
             ev.record.add_result(half)
         kernels = ev.record.kernels()
-        tracks.append(Track(kernels, ev.steps, rank, policy.ranks, params.log_n, limb_bits, None))
+        facts = rank, policy.ranks, params.log_n, limb_bits, None, repr(params)
+        tracks.append(Track(kernels, ev.steps, *facts))
         records.append(ev.record)
         results.append(outputs)
         key_switches += ev.switcher.switches
@@ -88,7 +89,9 @@ def whole_program(params: Params, placement: Placement, policy: Policy) -> Block
         return [x for port in results for x in port]
 
     names = [step.node.name for step in placement.steps]
-    return Block("program", params, policy, circuit, list(input_forms(params, placement).values()))
+    forms, ev = input_forms(params, placement), Recorder(params, policy)
+    holders = [ev.stream_team(placement.steps[i].node.stream) for i in forms]
+    return Block("program", params, policy, circuit, list(forms.values()), holders)
 
 
 def step_by_step(params: Params, placement: Placement, policy: Policy) -> list[Call]:

@@ -13,6 +13,7 @@ import numpy as np
 
 from fheaccel import _native as native
 from fheaccel.devices.backends import format_bytes
+from fheaccel.params.parameters import Params
 from fheaccel.runtime.profiles import perfetto
 from fheaccel.runtime.profiles.tracks import COLLECTIVES, KINDS, Track
 from fheaccel.support.errors import InputError
@@ -42,9 +43,8 @@ class Kernel:
 class Profile:
     """Made by `profile` or `Program.trace`."""
 
-    def __init__(self, tracks: Sequence[Track] | None = None) -> None:
-        self._finished = tracks
-        self._seconds: float | None = None
+    def __init__(self, tracks: Sequence[Track] | None = None, seconds: float | None = None) -> None:
+        self._finished, self._seconds = tracks, seconds
 
     @property
     def seconds(self) -> float | None:
@@ -134,6 +134,7 @@ class _Recording:
     rank: int
     ranks: int
     record: native.Record
+    parameters: str
     steps: list[str] = field(default_factory=list)
 
     def begin_step(self, name: str) -> None:
@@ -144,7 +145,8 @@ class _Recording:
         ring = self.ring
         bits, place = float(np.log2(ring.primes).mean()), f"{ring.device} ({ring.description})"
         kernels = self.record.kernels()
-        return Track(kernels, self.steps, self.rank, self.ranks, ring.log_n, bits, place)
+        facts = self.rank, self.ranks, ring.log_n, bits, place, self.parameters
+        return Track(kernels, self.steps, *facts)
 
 
 _recordings: ContextVar[dict[native.Ring, _Recording] | None] = ContextVar("profile", default=None)
@@ -174,13 +176,15 @@ def is_recording() -> bool:
 
 
 @contextmanager
-def recording(ring: native.Ring, rank: int, ranks: int) -> Iterator[Callable[[str], None]]:
+def recording(
+    ring: native.Ring, params: Params, rank: int, ranks: int
+) -> Iterator[Callable[[str], None]]:
     """Around an engine's work. What it yields begins a step."""
     if (recordings := _recordings.get()) is None:
         yield lambda _: None
         return
     if ring not in recordings:
-        recordings[ring] = _Recording(ring, rank, ranks, native.Record(ring))
+        recordings[ring] = _Recording(ring, rank, ranks, native.Record(ring), repr(params))
     recordings[ring].record.resume()
     try:
         yield recordings[ring].begin_step

@@ -24,6 +24,7 @@ class Track:
     log_n: int
     limb_bits: float  # Of the modulus, on average.
     measured_on: str | None  # None for a trace.
+    parameters: str  # In words.
 
     def of_kind(self, *kinds: str) -> Array:
         """A mask of the kernels."""

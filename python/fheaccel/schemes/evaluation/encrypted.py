@@ -195,10 +195,20 @@ class EncryptedEvaluator(Evaluator):
         target = self.chain.basis(level.bits)
         return native.mod_switch(total, flow.split.extended, target, self.spread())
 
+    def _weigh(
+        self, babies: Mapping[int, Value], schedule: Schedule, scale: float
+    ) -> Iterator[Pair]:
+        pairs = {steps: x.data for steps, x in babies.items()}
+        return self._inner_sums(pairs, schedule, self.own(self.basis_of(babies[0])), scale)
+
     def _inner_sums(
         self, babies: Mapping[int, Pair], schedule: Schedule, limbs: Basis, scale: float
     ) -> Iterator[Pair]:
-        for batch in self.plaintexts.batches(schedule, limbs, scale):
+        if self.policy.algorithms.limb_extension:
+            batches = self.plaintexts.extended(schedule, self.chain, limbs, scale)
+        else:
+            batches = self.plaintexts.batches(schedule, limbs, scale)
+        for batch in batches:
             sums = [
                 [
                     Term(babies[b][half], poly)

@@ -11,12 +11,13 @@ from __future__ import annotations
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeAlias
 
 from fheaccel.devices import teams
-from fheaccel.devices.dataflows import BROADCAST, Flow, Policy
+from fheaccel.devices.algorithms import Hoisting
+from fheaccel.devices.dataflows import BROADCAST, Flow, Policy, Work
 from fheaccel.devices.teams import Team
 from fheaccel.params.chain import Basis, Level
 from fheaccel.params.parameters import Params
@@ -88,6 +89,18 @@ class Schedule:
                 first = place - place % self.span if self.span else 0
                 hops.setdefault(side[first - 1] if first else 0, []).append(baby)
         return {source: sorted(babies) for source, babies in hops.items()}
+
+    @cached_property
+    def with_minimum_keys(self) -> Schedule:
+        return replace(self, span=1)
+
+    @cached_property
+    def work(self) -> Work:
+        """Hoisted twice. A hop or giant step lowers one half and raises it. The end lowers both."""
+        giants = len(self.giants) - 1
+        raisings = len(self.hops.keys() | {0}) + giants
+        products = len(self.babies) + giants
+        return Work(raisings, products, raisings + 1, raisings, len(self.matrix.offsets))
 
     @property
     def gaps(self) -> list[int]:
@@ -194,8 +207,40 @@ class Evaluator(ABC):
     def transform(self, x: Value, schedule: Schedule, level: Level) -> Value:
         """The sum of each diagonal times its rotation of `x`, rescaled to `level`."""
         ratio = self.chain.ratio(self.basis_of(x), self.chain.basis(level.bits))
-        data = self._transform(x, schedule, level.scale * ratio / x.level.scale, level)
+        scale, policy = level.scale * ratio / x.level.scale, self.policy
+        schedule = schedule.with_minimum_keys if policy.algorithms.minimum_keys else schedule
+        hoisting = policy.hoisting(self.chain, self.basis_of(x), self.team, schedule.work)
+        # A lean bootstrap has no room for the noise of more ModDowns.
+        if hoisting == "double" or (schedule.recurring and self.params.is_lean):
+            data = self._transform(x, schedule, scale, level)
+        else:
+            data = self.lower(self._rotated_sum(x, schedule, scale, hoisting), level).data
         return Value(data, level, max(schedule.matrix.rows, schedule.matrix.columns))
+
+    def _rotated_sum(self, x: Value, schedule: Schedule, scale: float, hoisting: Hoisting) -> Value:
+        """A transform of whole rotations, before its rescaling."""
+        flow, aggregated = self._transform_flows(self.basis_of(x), schedule)
+        exact, babies = copy.copy(self), {0: x}
+        exact.policy = replace(self.policy, keyswitch=flow.dataflow)
+        for source, reached in schedule.hops.items():
+            for batch in [reached] if hoisting == "single" else [[baby] for baby in reached]:
+                turns = [(babies[source], baby - source) for baby in batch]
+                babies |= zip(batch, exact.turn(turns), strict=True)
+        level = Level(x.level.bits, x.level.scale * scale)
+        sums = (Value(each, level, x.slots) for each in self._weigh(babies, schedule, scale))
+
+        def plus(a: Value, b: Value) -> Value:
+            return self.combine(Combination(terms=[(a, 1.0), (b, 1.0)]), level)
+
+        if aggregated:
+            summing = copy.copy(self)
+            summing.policy = replace(self.policy, keyswitch=aggregated.dataflow)
+            turns = [(next(sums), giant.rotation) for giant in reversed(schedule.giants[1:])]
+            return plus(summing.sum_turns(turns), next(sums))
+        total = next(sums)
+        for gap in reversed(schedule.gaps):
+            total = plus(exact.rotate(total, gap), next(sums))
+        return total
 
     def raise_modulus(
         self, x: Value, top: Level, stride: int, then: tuple[Schedule, Level] | None = None
@@ -248,7 +293,8 @@ class Evaluator(ABC):
         return self._flow(self.basis_of(sums[0][0][0]), len(operands), len(sums))
 
     def _transform_flows(self, basis: Basis, schedule: Schedule) -> tuple[Flow, Flow | None]:
-        return self.policy.transform_flows(self.chain, basis, self.team, len(schedule.gaps))
+        giants = len(schedule.gaps) * (not self.policy.algorithms.minimum_keys)
+        return self.policy.transform_flows(self.chain, basis, self.team, schedule.work, giants)
 
     def _shorten(self, x: Value, slots: int) -> Value:
         return replace(x, slots=slots)
@@ -265,6 +311,12 @@ class Evaluator(ABC):
     @abstractmethod
     def _transform(self, x: Value, schedule: Schedule, scale: float, level: Level) -> Any:
         """With the diagonals encoded at `scale`."""
+
+    def _weigh(
+        self, babies: Mapping[int, Value], schedule: Schedule, scale: float
+    ) -> Iterator[Any]:
+        """Each giant step's sum, from the last. A simulator takes its matrices whole."""
+        raise NotImplementedError
 
     @abstractmethod
     def _raise_modulus(

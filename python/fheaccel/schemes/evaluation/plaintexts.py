@@ -11,15 +11,18 @@ import numpy as np
 
 from fheaccel import _native as native
 from fheaccel._native import Lifetime
-from fheaccel.params.chain import Basis
+from fheaccel.params.chain import Basis, Chain
 from fheaccel.schemes.evaluation.evaluator import GiantStep, Schedule
 from fheaccel.support.arrays import Array
+from fheaccel.support.errors import RangeError
 
 # Giant steps are summed in batches with about this much plaintext, each reading the babies once.
 BATCH_BYTES = 256 << 20
 # Enough for the bootstraps of a few slot counts.
 DEFAULT_BUDGET = 2 << 30
 _SHORTEST_LIMB = 1024
+# Twice the largest entry of a bootstrap's matrices, and of any other that is extended.
+_RECURRING_ROOM, _WEIGHT_ROOM = 4, 1 << 8
 
 Batch: TypeAlias = list[tuple[GiantStep, list[native.Poly]]]
 Encoder: TypeAlias = Callable[[GiantStep], list[native.Poly]]
@@ -69,6 +72,28 @@ class Plaintexts:
             while sum(matrix_bytes(s, b) for s, b, _ in list(self._kept)) > self._budget:
                 self._kept.popitem(last=False)
         return iter(batches)
+
+    def extended(
+        self, schedule: Schedule, chain: Chain, basis: Basis, scale: float
+    ) -> Iterator[Batch]:
+        """ARK's on-the-fly limb extension: as `batches`, from the fewest limbs that hold them."""
+        room, count = _RECURRING_ROOM if schedule.recurring else _WEIGHT_ROOM, 1
+        main = range(len(chain.small), len(chain.small) + len(chain.main))
+        while chain.modulus(few := tuple(main[:count])) < room * abs(scale) and count < len(main):
+            count += 1
+        self.require_within(schedule, chain.modulus(few) / abs(scale) / 2)
+        for batch in self.batches(schedule, few, scale):
+            for giant, polys in batch:
+                whole = native.sum_products(
+                    self._ring, few, [[native.Term(None, x)] for x in polys]
+                )
+                yield [(giant, whole and native.mod_up(whole, [few], basis))]
+
+    def require_within(self, schedule: Schedule, largest: float) -> None:
+        if np.abs(schedule.matrix.diagonals()).max() >= largest:
+            raise RangeError(
+                f"a weight is {largest:.3g} or more, too large to extend; scale it down"
+            )
 
     def encoder(self, schedule: Schedule, basis: Basis, scale: float) -> Encoder:
         diagonals = schedule.matrix.diagonals()

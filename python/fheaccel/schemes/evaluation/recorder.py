@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from fheaccel.devices.dataflows import Flow, Policy
+from fheaccel.devices import dataflows
+from fheaccel.devices.dataflows import Flow, Policy, Work
 from fheaccel.params import cost
 from fheaccel.params.chain import Basis, Level
 from fheaccel.params.parameters import Params
@@ -23,6 +24,7 @@ class Ledger:
     batches: Counter[Flow] = field(default_factory=Counter)  # The most keys that one call takes.
     matrices: dict[tuple[Schedule, Flow, float], None] = field(default_factory=dict)  # In order.
     cost: float = 0.0  # On one device, in the units of params.cost.
+    waste: float = 0.0  # What all the ranks spend besides, on the policy's machine.
     scratch_bytes: int = 0  # The most that one operation needs beside its operands.
 
     @property
@@ -57,20 +59,22 @@ class Recorder(Evaluator):
     ) -> None:
         target = self.chain.basis(level.bits)
         self.ledger.cost += cost.PRODUCT * 2 * len(combination.operands) * len(source)
+        dropped = len({*source} - {*target})
         if combination.products:
             self.key_switch(keys.RELINEARISE, source)
         elif source != target:
-            self.ledger.cost += 2 * cost.conversion_cost(len({*source} - {*target}), len(target))
+            self.ledger.cost += 2 * cost.conversion_cost(dropped, len(target))
+        if (machine := self.policy.machine) and not combination.products:
+            log_n, members = self.chain.log_n, len(self.team)
+            sending = machine.transfer(log_n, 2 * dropped, 1) * (dropped > 0 and members > 1)
+            self.ledger.waste += members * (sending + machine.launches(log_n, 3 if dropped else 1))
 
     def _automorphisms(self, sums: Sequence[Sequence[Turn]]) -> list[None]:
         flow = self._turning_flow(sums)
         turns = [turn for each in sums for turn in each]
         self._use(flow, [self._key_for(steps) for _, steps in turns])
-        limbs, _, special = sizes = _sizes(flow)
         operands = len({x for x, _ in turns})
-        self.ledger.cost += operands * cost.mod_up_cost(*sizes)
-        self.ledger.cost += len(turns) * cost.key_product_cost(*sizes)
-        self.ledger.cost += len(sums) * 2 * cost.conversion_cost(special, limbs)
+        self._charge(flow, Work(operands, len(turns), 2 * len(sums)))
         self._hold(flow, 2 * (operands - 1) + 4 * (len(sums) - 1), 0)
         return [None] * len(sums)
 
@@ -80,18 +84,28 @@ class Recorder(Evaluator):
         for source, babies in schedule.hops.items():
             self._use(flow, [self._key_for(baby - source) for baby in babies])
         self._use(aggregated or flow, [*map(self._key_for, giants)])
-        self.ledger.matrices[schedule, flow, scale] = None
+        if aggregated:
+            before, after = dataflows.parts(schedule.work, len(giants))
+            self._charge(flow, before)
+            self._charge(aggregated, after)
+        else:
+            self._charge(flow, schedule.work)
+        self._encode(schedule, flow, scale)
 
-        sizes, extended = _sizes(flow), flow.split.extended
-        encoded = plaintexts.matrix_bytes(schedule, extended)
-        # Each hop and each giant step rounds one half and raises it. The result rounds both.
-        rounding = cost.conversion_cost(sizes[2], sizes[0])
-        raisings = len(schedule.hops.keys() | {0}) + len(giants)
-        self.ledger.cost += raisings * (rounding + cost.mod_up_cost(*sizes)) + rounding
-        self.ledger.cost += (len(schedule.babies) + len(giants)) * cost.key_product_cost(*sizes)
-        self.ledger.cost += 2 * cost.CONVERSION * len(schedule.matrix.offsets) * len(extended)
-        held = 0
+    def _weigh(
+        self, babies: Mapping[int, Value], schedule: Schedule, scale: float
+    ) -> Iterator[None]:
+        split = replace(self.chain.decompose(self.basis_of(babies[0])), special=())
+        flow = Flow(dataflows.BROADCAST, self.team, split)
+        self._charge(flow, Work(0, 0, 0, 0, len(schedule.matrix.offsets)))
+        self._encode(schedule, flow, scale)
+        return iter([None] * len(schedule.giants))
+
+    def _encode(self, schedule: Schedule, flow: Flow, scale: float) -> None:
+        self.ledger.matrices[schedule, flow, scale] = None
+        extended, held = flow.split.extended, 0
         if not schedule.recurring:
+            encoded = plaintexts.matrix_bytes(schedule, extended)
             self.ledger.cost += encoded / self._limb_bytes
             largest = max(len(giant.terms) for giant in schedule.giants)
             batch = plaintexts.BATCH_BYTES + largest * plaintexts.diagonal_bytes(schedule, extended)
@@ -99,6 +113,9 @@ class Recorder(Evaluator):
             # as sparse entries.
             numbers = len(schedule.matrix.offsets) * schedule.matrix.period
             held = min(encoded, batch) + 8 * numbers + 32 * min(numbers, 1 << 23)
+            if machine := self.policy.machine:
+                embedding = numbers / self.params.slots * machine.embedding / machine.ntt
+                self.ledger.waste += len(self.team) * embedding
         self._hold(flow, 2 * (len(schedule.babies) + len(schedule.giants)), held)
 
     def _raise_modulus(
@@ -115,16 +132,19 @@ class Recorder(Evaluator):
         self._use(flow, [*names.values()])
         if schedule:
             self.ledger.matrices[schedule, flow, scale] = None
-        limbs, _, special = sizes = _sizes(flow)
-        self.ledger.cost += 4 * cost.conversion_cost(special, limbs)
-        self.ledger.cost += 2 * len(names) * cost.key_product_cost(*sizes)
+        self._charge(flow, Work(0, 2 * len(names), 4))
         self._hold(flow, 2 * len(names), 0)
 
     def key_switch(self, name: str, basis: Basis) -> None:
         flow = self._flow(basis)
         self._use(flow, [name])
-        self.ledger.cost += cost.key_switch_cost(*_sizes(flow))
+        self._charge(flow, Work(1, 1, 2))
         self._hold(flow, 0, 0)
+
+    def _charge(self, flow: Flow, work: Work) -> None:
+        self.ledger.cost += work.cost(flow.split)
+        if machine := self.policy.machine:
+            self.ledger.waste += work.waste(flow, machine, self.chain.log_n)
 
     def _use(self, flow: Flow, names: Sequence[str]) -> None:
         self.ledger.switches.update((name, flow) for name in names)
@@ -135,7 +155,3 @@ class Recorder(Evaluator):
         limbs = (polys + len(flow.split.digits) + 8) * len(flow.limbs(flow.team[0]))
         held = limbs * self._limb_bytes + other_bytes
         self.ledger.scratch_bytes = max(self.ledger.scratch_bytes, held)
-
-
-def _sizes(flow: Flow) -> tuple[int, int, int]:
-    return len(flow.split.basis), len(flow.split.digits), len(flow.split.special)

@@ -122,6 +122,9 @@ class _Plaintexts(Plaintexts):
             self._ev.note(polys, [self._ev.witness.plaintexts.polynomial(basis, coefficients)])
         return polys[0]
 
+    def require_within(self, schedule: Schedule, largest: float) -> None:
+        """A trace never looks at the diagonals."""
+
     def encoder(self, schedule: Schedule, basis: Basis, scale: float) -> Encoder:
         ev, log_slots = self._ev, schedule.matrix.period.bit_length() - 1
         real = ev.witness and ev.witness.plaintexts.encoder(schedule, basis, scale)
