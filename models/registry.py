@@ -20,7 +20,7 @@ from fheaccel.support.extras import require_packages
 
 def _compiled(model: object, calibration: object) -> Program:
     """With the usual precision, and without witnesses, which the papers' programs lack."""
-    from fheaccel.frontend import to_graph
+    from fheaccel.frontend.modules import to_graph
 
     return from_graph(to_graph(model, calibration), is_guarded=False)
 
@@ -58,7 +58,7 @@ def lookup() -> Program:
 
 def _lola(name: str, max_slots: int) -> Graph:
     require_packages("models", "torch", "PIL")
-    from fheaccel.frontend import to_graph
+    from fheaccel.frontend.modules import to_graph
     from fheaccel.models.lola import networks
 
     network = networks.NETWORKS[name]

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import prune
 
-from fheaccel.frontend import Calibrated, to_graph
+from fheaccel.frontend.modules import calibrated, to_graph
 from fheaccel.graph.ops import Linear, Polynomial
 from fheaccel.graph.source import Tuning
 from fheaccel.support.errors import CompileError, InputError, ParameterError
@@ -167,7 +167,7 @@ def test_max_pooling_tells_close_values_apart_unless_max_error_lets_it_save_leve
     x = torch.linspace(-1, 1, 2048, dtype=torch.float64).pow(3).reshape(1, 1, 1, -1)
     x = torch.cat([x, 0 * x], dim=2)  # Differences from 1e-10 to 1.
     expected = F.max_pool2d(x, (2, 1)).numpy()
-    source = Calibrated(nn.MaxPool2d((2, 1)), x, 32768)
+    source = calibrated(nn.MaxPool2d((2, 1)), x, 32768)
     for allowed, error, levels in (None, 3e-5, 18), ((2e-4,), 2e-4, 14):
         graph = source.graph(Tuning(allowed, spends_slack=True))
         assert np.abs(interpret(graph, x)[0] - expected).max() < error

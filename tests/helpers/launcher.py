@@ -12,7 +12,9 @@ import traceback
 import fheaccel as fa
 
 _FORK = multiprocessing.get_context("forkserver")
-_FORK.set_forkserver_preload(["torch.distributed", "torch._dynamo", "fheaccel.frontend", "pytest"])
+_FORK.set_forkserver_preload(
+    ["torch.distributed", "torch._dynamo", "fheaccel.frontend.modules", "pytest"]
+)
 DEADLINE = 900
 
 

@@ -5,7 +5,7 @@ from torch import nn
 
 import fheaccel as fa
 from fheaccel.api.compiling import from_graph
-from fheaccel.frontend import to_graph
+from fheaccel.frontend.modules import to_graph
 from fheaccel.graph.ops import Linear
 from fheaccel.models import images, resnet
 

@@ -1,7 +1,7 @@
 """Holds a random module to PyTorch."""
 
 from fheaccel.api.compiling import MOST_SLOTS, from_graph
-from fheaccel.frontend import to_graph
+from fheaccel.frontend.modules import to_graph
 from tests.properties import encoders, layers
 from tests.properties.running import Outcome, bench_for, share_of
 

@@ -19,7 +19,7 @@ from fheaccel.devices import backends
 from fheaccel.passes import transit
 from fheaccel.rlwe import consent, flooding, keys
 from fheaccel.schemes.evaluation.evaluator import Value
-from fheaccel.support.arrays import Array
+from fheaccel.support.arrays import Array, centred
 from fheaccel.support.errors import DeviceError
 from fheaccel.support.interface import interface
 from fheaccel.support.shortage import survives_shortage
@@ -100,11 +100,22 @@ class Client:
         return EncryptedBatch(spec.params, secret_id, spec.program_id, samples, False, count)
 
     @wiping
-    def decrypt(self, results: EncryptedBatch, *, flood: float | None = None) -> Any:
-        """An array, or a tuple of them if the program has several outputs. `flood` is as for
-        `SecretKey.decrypt`, in the outputs' own units.
+    def decrypt(
+        self, results: EncryptedBatch, *, flood: float | None = None, signed: bool = False
+    ) -> Any:
+        """Decrypts a server's results.
 
-        Raises RangeError if any sample left the ranges that the program was compiled for.
+        Args:
+            results: What the server gave for this client's inputs.
+            flood: As for `SecretKey.decrypt`, in the outputs' own units.
+            signed: As for `SecretKey.decrypt`.
+
+        Returns:
+            A NumPy array, or a tuple of them if the program has several outputs.
+
+        Raises:
+            RangeError: If any sample left the ranges that the program was compiled for.
+            FheError: If the results are of another client or program.
         """
         spec, level = self.spec, transit.result_level(self.spec.params)
         deviations = [
@@ -133,7 +144,9 @@ class Client:
             np.array([[*map(read, run)] for run in port]).swapaxes(0, 1) for port, read in ports
         ]
         flooded = partial(flooding.flooded, flood=flood, ring=self.key.secret.ring)
-        return spec.results(spec.judge(slots, results.count), results.count, flooded)
+        modulus = spec.params.plain_modulus
+        last = partial(centred, modulus=modulus) if signed and modulus else flooded
+        return spec.results(spec.judge(slots, results.count), results.count, last)
 
     def _witness(self, x: Value) -> Array:
         return witnesses.unpack(self.key.decrypt_slots(x), self.spec.width)

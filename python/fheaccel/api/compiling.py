@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from fheaccel import _native as native
-from fheaccel.api import checking, tracing
+from fheaccel.api import checking, functions
 from fheaccel.api.legend import Columns, Legend
 from fheaccel.api.program import Program
 from fheaccel.api.values import as_integer, as_ranks, require_type
@@ -80,12 +80,12 @@ def _source(model: Any, calibration: Any, params: Params | None) -> Source:
                 f"a module computes with fractions, which {params.scheme.upper()} cannot; use "
                 "Params.ckks, or leave params out"
             )
-        from fheaccel.frontend import Calibrated  # Only here, since it needs PyTorch.
+        from fheaccel.frontend.modules import calibrated  # Only here, since it needs PyTorch.
 
-        return Calibrated(model, calibration, max_slots)
+        return calibrated(model, calibration, max_slots)
     if not callable(model):
         raise CompileError(f"cannot compile {type(model).__name__}; give a module or a function")
-    return tracing.trace(model, calibration, max_slots, params)
+    return functions.source(model, calibration, max_slots, params)
 
 
 def from_graph(

@@ -10,7 +10,6 @@ from fheaccel.api import witness
 from fheaccel.api.ciphertext import Ciphertext, common_context, require_context, with_noise
 from fheaccel.api.engine import Engine
 from fheaccel.api.keyset import require_same_secret
-from fheaccel.api.operators import Multiplier
 from fheaccel.api.values import require_type
 from fheaccel.graph import operations, ops
 from fheaccel.params.parameters import Params
@@ -31,8 +30,16 @@ if TYPE_CHECKING:
 @interface("params select to")
 @dataclass(frozen=True, eq=False, repr=False)
 @survives_shortage
-class GswCiphertext(Multiplier):
-    """A bit, made by `SecretKey.encrypt_gsw`. Its products with ciphertexts take no level."""
+class GswCiphertext:
+    """A bit, made by `SecretKey.encrypt_gsw`. Its products with ciphertexts take no level.
+
+    `bit * x` is `x` if the bit is 1, and otherwise zeros.
+
+    Attributes:
+        params: Its encryption parameters.
+    """
+
+    __array_ufunc__ = None  # It makes its own products.
 
     params: Params
     secret_id: str
@@ -40,21 +47,47 @@ class GswCiphertext(Multiplier):
     _placed: tuple[Engine, Switcher] | None = field(default=None, metadata={"stored": False})
 
     def to(self, context: Context) -> GswCiphertext:
-        """Kept on the context's device, instead of being copied there at each use."""
+        """Keeps it on a context's device, instead of copying it there at each use.
+
+        Args:
+            context: One with the same secret's keys.
+
+        Returns:
+            The same bit.
+
+        Raises:
+            FheError: If the context has another secret's keys.
+        """
         return self.placed_in(require_context(context))
 
     def __mul__(self, x: Ciphertext) -> Ciphertext:
         """The external product: `x` if the bit is 1, and otherwise zeros."""
         require_type(x, Ciphertext, "what a GSW ciphertext multiplies")
-        return self._select([x])
+        require_same_secret(self, x, "the operands")
+        placed = self.placed_in(common_context([x], self._placed and self._placed[0]))
+        return x.with_parts([placed._select([part]) for part in x.parts()])
 
     __rmul__ = __mul__
 
     def select(self, if_one: Ciphertext, if_zero: Ciphertext) -> Ciphertext:
-        """A multiplexer: one of the two, at the lower of their levels."""
+        """Chooses between two arrays, as a multiplexer does.
+
+        Args:
+            if_one: The result if the bit is 1.
+            if_zero: The result if it is 0.
+
+        Returns:
+            One of the two, at the lower of their levels.
+
+        Raises:
+            FheError: If they are of another secret, or their shapes do not broadcast.
+        """
         for name, x in ("if_one", if_one), ("if_zero", if_zero):
             require_type(x, Ciphertext, name)
-        return self._select([if_one, if_zero])
+        require_same_secret(self, if_one, "the operands")
+        context = common_context([if_one, if_zero], self._placed and self._placed[0])
+        placed = self.placed_in(context)
+        return if_one.placed_in(context).paired(if_zero, lambda *x: placed._select(x), pads=True)
 
     def __bool__(self) -> bool:
         raise InputError("an encrypted bit cannot decide a branch; use its select method")
@@ -67,19 +100,19 @@ class GswCiphertext(Multiplier):
         return digest([row.seed for row in self.rows])
 
     def _select(self, operands: Sequence[Ciphertext]) -> Ciphertext:
-        require_same_secret(self, operands[0], "the operands")
-        context = common_context(operands, self._placed and self._placed[0])
-        ev, placed = context.evaluator, self.placed_in(context)._placed
-        assert placed
+        assert self._placed
+        context, rows = self._placed
+        ev = context.evaluator
         operands, level = [x.placed_in(context) for x in operands], min(x.level for x in operands)
         with context.working("select"):
             first, *rest = (operations.lower(ev, x.value, level) for x in operands)
-            value = gsw.select(ev, placed[1], first, rest[0] if rest else None)
+            value = gsw.select(ev, rows, first, rest[0] if rest else None)
         histories = [x.history for x in operands]
         return replace(
             operands[0],
             value=value,
             length=max(map(len, operands)),
+            is_clean=all(x.is_clean for x in operands),
             is_complex=any(x.is_complex for x in operands),
             limit=with_noise(max(x.limit for x in operands), value, self.params),
             history=digest([self.fingerprint, histories]) if context.keeps_histories else "",

@@ -24,7 +24,12 @@ from fheaccel.support.interface import interface
 @interface("params")
 @dataclass(frozen=True, eq=False, repr=False)
 class EvaluationKeys:
-    """Made by `SecretKey.evaluation_keys` or `Client.evaluation_keys`."""
+    """What a server computes with. They cannot decrypt. Made by `SecretKey.evaluation_keys` or
+    `Client.evaluation_keys`.
+
+    Attributes:
+        params: Their encryption parameters.
+    """
 
     params: Params
     secret_id: str
@@ -61,15 +66,29 @@ class EvaluationKeys:
     def supply(self, plan: KeyPlan) -> Iterator[tuple[str, SwitchKey]]:
         return ((name, self.keys[name]) for name in plan)
 
-    def rotation_for(self, steps: int, slots: int) -> int:
+    def route(self, steps: int, slots: int) -> list[int]:
+        """Rotations that there are keys for, and that add up to this one."""
         known = self.rotations or ()
         for candidate in (0, *known):
             if (candidate - steps) % slots == 0:
-                return candidate
+                return [candidate]
+        if {*any_rotations(self.params)} <= {*known}:
+            hops, rest, power = list[int](), steps % slots, 1
+            while power < slots:
+                digit = (rest + 1) % 4 - 1 if 4 * power <= slots else rest % 2
+                hops += [power if digit > 0 else -power] * abs(digit)
+                rest, power = (rest - digit) // 4, 4 * power
+            return hops
         raise MissingKeyError(
             f"no key for a rotation by {steps}; there are keys for {list(known)}, so add {steps} "
-            "to evaluation_keys(rotations=...)"
+            'to evaluation_keys(rotations=...), or use rotations="any", which array operations need'
         )
+
+
+def any_rotations(params: Params) -> tuple[int, ...]:
+    """Half as many as the powers of two would be, for a quarter more key switches."""
+    powers = (1 << bit for bit in range(0, params.slots.bit_length() - 1, 2))
+    return tuple(sign * power for power in powers for sign in (1, -1))
 
 
 def general_plan(params: Params, rotations: Sequence[int], ranks: int) -> KeyPlan:

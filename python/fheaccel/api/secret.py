@@ -14,18 +14,18 @@ from fheaccel import _native as native
 from fheaccel.api import origins
 from fheaccel.api.ciphertext import Ciphertext
 from fheaccel.api.gsw import GswCiphertext
-from fheaccel.api.keyset import EvaluationKeys, general_plan, require_same_secret
+from fheaccel.api.keyset import EvaluationKeys, any_rotations, general_plan, require_same_secret
+from fheaccel.api.operators import Arrangement
 from fheaccel.api.values import (
     Progress,
     as_integer,
     as_ranks,
-    as_vector,
     no_progress,
-    padded,
     require_type,
     require_within,
 )
 from fheaccel.devices import backends, keygen
+from fheaccel.frontend.lower import arrays
 from fheaccel.params import noise
 from fheaccel.params.chain import Level
 from fheaccel.params.parameters import Params
@@ -36,7 +36,14 @@ from fheaccel.schemes.ckks import encoding
 from fheaccel.schemes.ckks.noise import fresh, rescaling
 from fheaccel.schemes.evaluation.evaluator import Value
 from fheaccel.schemes.integers import encoding as integers
-from fheaccel.support.arrays import Array, next_power_of_two
+from fheaccel.support.arrays import (
+    Array,
+    as_numbers,
+    as_residues,
+    centred,
+    checked_size,
+    next_power_of_two,
+)
 from fheaccel.support.errors import InputError, ParameterError, RangeError
 from fheaccel.support.interface import interface
 from fheaccel.support.shortage import survives_shortage
@@ -51,7 +58,15 @@ _TOLERANCE = 2.0**-6
 class SecretKey:
     """A fresh secret, drawn from the operating system's randomness.
 
-    Insecure parameters that came from a file need the consent of `insecure=True`.
+    Args:
+        params: The encryption parameters.
+        insecure: Consents to parameters from a file that are below 128-bit security.
+
+    Attributes:
+        params: Its encryption parameters.
+
+    Raises:
+        FheError: If that consent is needed, and not given.
     """
 
     def __init__(self, params: Params, *, insecure: bool = False) -> None:
@@ -74,68 +89,139 @@ class SecretKey:
         return f"SecretKey({self.params})"
 
     def encrypt(self, values: Any, slots: int | None = None) -> Ciphertext:
-        """Values, padded with zeros to `slots`: a power of two, by default the parameters'."""
+        """Encrypts an array, in as many ciphertexts as it needs.
+
+        Args:
+            values: Numbers in any shape. One number alone is a vector of one.
+            slots: A power of two, by default the parameters'. Fewer bootstrap faster.
+
+        Returns:
+            The encrypted array, in no context yet.
+
+        Raises:
+            FheError: If a value is not finite, or is beyond `max_value` or `plain_modulus`.
+        """
         return _encrypt(self, values, slots)
 
     def encrypt_gsw(self, bit: int) -> GswCiphertext:
-        """0 or 1, in the ring GSW scheme. It is as large as two evaluation keys."""
+        """Encrypts a bit in the ring GSW scheme, which is as large as two evaluation keys.
+
+        Args:
+            bit: 0 or 1.
+
+        Returns:
+            The encrypted bit.
+
+        Raises:
+            FheError: If it is anything else.
+        """
         if not (isinstance(bit, numbers.Real | np.bool_) and bit in (0, 1)):
             raise InputError(f"a GSW ciphertext holds one bit; give 0 or 1, not {bit!r}")
         rows = self.secret.encrypt_gsw(int(bit == 1), gsw.shape(self.params))
         return GswCiphertext(self.params, self.secret_id, tuple(rows))
 
     @wiping
-    def decrypt(self, ciphertext: Ciphertext, *, flood: float | None = None) -> Array:
-        """The values: real unless something complex went in, or integers from 0 to below the
-        plaintext modulus.
+    def decrypt(
+        self, ciphertext: Ciphertext, *, flood: float | None = None, signed: bool = False
+    ) -> Any:
+        """Decrypts an array. CKKS values get noise about as large as their own, without which one
+        result would give the key away.
 
-        CKKS values get noise about as large as their own, without which one result would give the
-        key away. For values that the server may come to see, `flood` is the standard deviation of
-        fresh noise to add as well. It hides the key only if it is far above the values' own error.
+        Args:
+            ciphertext: One of this key's.
+            flood: For values that the server may come to see, the standard deviation of fresh noise
+                to add. It hides the key only if it is far above the values' own error.
+            signed: Whether exact integers are given nearest to zero, and not from 0 upward.
+
+        Returns:
+            A NumPy array of its shape, which is real unless something complex went in.
+
+        Raises:
+            RangeError: If a value was larger than declared, or outside the interval of `apply`.
+            FheError: If the ciphertext is another key's, or its noise budget is exhausted.
         """
         x = self._own_value(ciphertext, "decrypt")
         deviation = self.deviation(x.level, x.slots, ciphertext.noise.deviation)
         flooding.check(flood, self.params, deviation)
-        slots = self.decrypt_slots(x)
-        if self.params.plain_modulus:
-            return slots[: len(ciphertext)]
+        parts = [self.decrypt_slots(each) for each in (x, *ciphertext.others)]
+        slots, positions = (
+            np.concatenate(parts),
+            ciphertext.layout.positions.reshape(ciphertext.shape),
+        )
+        if modulus := self.params.plain_modulus:
+            return centred(slots[positions], modulus) if signed else slots[positions]
         largest, max_value = np.abs(slots).max(), self.params.max_value
+        witnesses = ciphertext.witnesses
+        failed = [y for y in witnesses if not y.holds(self.decrypt_slots(y.value, y.bound))]
+        if any(each.ceiling for each in failed):
+            raise RangeError(
+                "the result cannot be trusted, because a value lay outside the interval of a "
+                "function, or too near its threshold; give apply a wider interval"
+            )
         if not largest <= max_value * (1 + _TOLERANCE):
-            padding = np.abs(slots[: len(ciphertext)]).max() <= max_value
+            padding = np.abs(slots[positions]).max() <= max_value
             raise RangeError(
                 f"the result {'in the unused slots ' if padding else ''}is too large for "
                 f"max_value={max_value:g}, so it cannot be trusted; raise max_value, or scale the "
                 "values down"
             )
-        if largest > ciphertext.limit * (1 + _TOLERANCE) or not all(
-            each.holds(self.decrypt_slots(each.value, each.bound)) for each in ciphertext.witnesses
-        ):
+        if largest > ciphertext.limit * (1 + _TOLERANCE) or failed:
             raise RangeError(
                 "the result cannot be trusted, because an earlier value was larger than declared; "
                 "raise max_value, or pass the largest magnitude as bootstrap(bound=...)"
             )
-        values = flooding.covered(slots, deviation, self.secret)[: len(ciphertext)]
-        values = values.copy() if ciphertext.is_complex else values.real.copy()
-        return flooding.flooded(values, flood, self.secret.ring)
+        covered = np.concatenate([flooding.covered(each, deviation, self.secret) for each in parts])
+        values = covered[positions.ravel()]
+        values = values if ciphertext.is_complex else values.real.copy()
+        return flooding.flooded(values, flood, self.secret.ring).reshape(ciphertext.shape)[()]
 
     def noise_budget(self, ciphertext: Ciphertext) -> int:
-        """The bits by which the noise of encrypted integers may still grow. At 0 they are lost."""
+        """Measures the noise of encrypted integers.
+
+        Args:
+            ciphertext: One of this key's.
+
+        Returns:
+            The bits by which the noise may still grow. At 0 the integers are lost.
+
+        Raises:
+            FheError: In CKKS, which has no budget.
+        """
         x = self._own_value(ciphertext, "noise_budget")
         if not self.params.plain_modulus:
             raise ParameterError("CKKS has no noise budget, only precision; use Params.bgv or bfv")
-        return max(int(integers.open_up(self.secret, x, self.params.plain_modulus)[1]), 0)
+        modulus, parts = self.params.plain_modulus, (x, *ciphertext.others)
+        return max(int(min(integers.open_up(self.secret, y, modulus)[1] for y in parts)), 0)
 
     def public_key(self) -> PublicKey:
+        """Makes a key with which others can encrypt for this one.
+
+        Returns:
+            The public key.
+        """
         top = self.params.chain.basis(self.params.levels[-1].bits)
         return PublicKey(self.params, self.secret_id, self.secret.public_key(top), _is_own=True)
 
-    def evaluation_keys(self, rotations: Iterable[int] = (), ranks: int = 1) -> EvaluationKeys:
-        """Keys for products, conjugation, these rotations and, if enabled, bootstrapping.
+    def evaluation_keys(
+        self, rotations: Iterable[int] | str = (), ranks: int = 1
+    ) -> EvaluationKeys:
+        """Makes keys for products, conjugation, rotations and, if it is enabled, bootstrapping.
 
-        They serve one device, and with `ranks` also every dataflow in a group of that size.
+        Args:
+            rotations: Those to make keys for, or "any" for a small set that serves every rotation
+                and every array operation.
+            ranks: They serve one device, and also every dataflow in a group of this size.
+
+        Returns:
+            The keys, for a `Context`.
+
+        Raises:
+            FheError: If they would not fit the memory.
         """
-        if not isinstance(rotations, Iterable):
-            raise InputError(f"rotations must be a list, such as [1, -3], not {rotations!r}")
+        if isinstance(rotations, str) and rotations == "any":
+            rotations = any_rotations(self.params)
+        if isinstance(rotations, str) or not isinstance(rotations, Iterable):
+            raise InputError(f'rotations is {rotations!r}; give "any", or a list such as [1, -3]')
         steps = tuple(dict.fromkeys(as_integer(step, "a rotation") for step in rotations))
         ranks = as_ranks(ranks)
         made = self.switch_keys(general_plan(self.params, steps, ranks), no_progress)
@@ -190,7 +276,11 @@ class SecretKey:
 @dataclass(frozen=True, eq=False, repr=False)
 @survives_shortage
 class PublicKey:
-    """Encrypts, and can do nothing else. Made by `SecretKey.public_key`."""
+    """Encrypts, and can do nothing else. Made by `SecretKey.public_key`.
+
+    Attributes:
+        params: Its encryption parameters.
+    """
 
     params: Params
     secret_id: str
@@ -203,7 +293,19 @@ class PublicKey:
     def encrypt(
         self, values: Any, slots: int | None = None, *, insecure: bool = False
     ) -> Ciphertext:
-        """As `SecretKey.encrypt`. An insecure key from a file needs `insecure=True`."""
+        """Encrypts an array, as `SecretKey.encrypt` does.
+
+        Args:
+            values: Numbers in any shape.
+            slots: A power of two, by default the parameters'.
+            insecure: Consents to a key from a file that is below 128-bit security.
+
+        Returns:
+            The encrypted array.
+
+        Raises:
+            FheError: If a value is out of range, or that consent is needed and not given.
+        """
         if not self._is_own:
             cure = "ask for a secure one, or for a test pass insecure=True to encrypt"
             consent.require_secure(self.params, insecure, f"the key{origins.cite(self)}", cure)
@@ -223,10 +325,19 @@ def _encrypt(key: SecretKey | PublicKey, values: Any, slots: int | None) -> Ciph
     most = params.slots << (params.plain_modulus > 2)
     if slots != next_power_of_two(slots) or slots > most:
         raise InputError(f"slots is {slots}; use a power of two from 1 to {most}")
-    vector = as_vector(values, slots, "the input", params.plain_modulus)
-    require_within(vector, params.max_value, "the input")
-    value = key.encrypt_slots(padded(vector, slots), params.levels[-1])
-    is_complex = np.iscomplexobj(vector)
+    modulus, top = params.plain_modulus, params.levels[-1]
+    array = np.atleast_1d(
+        as_residues(values, modulus, "the input", False)
+        if modulus
+        else as_numbers(values, "the input")
+    )
+    require_within(array, params.max_value, "the input")
+    layout, arrangement = arrays.fresh(checked_size(array.shape), slots), None
+    if array.ndim > 1 or layout.ciphertexts > 1:
+        arrangement = Arrangement(array.shape, layout.positions)
+        needed = 8 * layout.ciphertexts * len(params.chain.basis(top.bits)) << params.log_n
+        backends.require_memory("cpu", needed, "the encrypted array")
+    value, *others = (key.encrypt_slots(row, top) for row in layout.place(array.ravel()))
     deviation = 0.0
     if not params.plain_modulus:
         is_public = isinstance(key, PublicKey)
@@ -234,8 +345,8 @@ def _encrypt(key: SecretKey | PublicKey, values: Any, slots: int | None) -> Ciph
             rescaling(params, value.level, slots) if is_public else fresh(value.level, slots)
         )
     own = Noise(deviation, deviation, secrets.randbits(62))
-    facts = vector.size, is_complex, params.max_value, own
-    return Ciphertext(params, key.secret_id, value, *facts)
+    facts = min(array.size, slots), np.iscomplexobj(array), params.max_value, own
+    return Ciphertext(params, key.secret_id, value, *facts, (), True, arrangement, tuple(others))
 
 
 def _encode(params: Params, ring: native.Ring, slots: Array, level: Level) -> native.Poly:

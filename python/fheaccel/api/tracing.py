@@ -1,38 +1,55 @@
-"""Makes a graph of a Python function, by calling it on stand-ins that carry the examples."""
+"""Makes a graph of a function, operation for operation, on stand-ins that carry the examples."""
 
 from __future__ import annotations
 
-import inspect
 import logging
+import math
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeVar
+from functools import partial
+from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from fheaccel.api.operators import Operators
+from fheaccel.api.operators import Arrangement, Operators
 from fheaccel.api.values import as_integer
+from fheaccel.circuits.approximation.minimax import compose
+from fheaccel.frontend import approximation
+from fheaccel.frontend.approximation import Approximation
+from fheaccel.frontend.arrays.like import Interval
+from fheaccel.frontend.lower import arrays
 from fheaccel.graph import ops
 from fheaccel.graph.builder import GraphBuilder
 from fheaccel.graph.source import Tuning
 from fheaccel.params.parameters import Params
 from fheaccel.passes.placement import depths
-from fheaccel.support.arrays import Array, as_numbers, next_power_of_two, rounded_up
-from fheaccel.support.errors import CompileError, FheError, InputError
+from fheaccel.support.arrays import Array, Plain, next_power_of_two, rounded_up
+from fheaccel.support.errors import CompileError, InputError
 
 # Each value, given or computed, may be this many times the largest that it is on the examples.
 _MARGIN = 2.0
 
 _T = TypeVar("_T")
+# From stand-ins for the arguments to those for the results.
+Call: TypeAlias = Callable[[list[Any]], list[Any]]
 _stream: ContextVar[ops.Stream] = ContextVar("stream", default=())
 
 
 def streams(fn: Callable[[int], _T], count: int) -> list[_T]:
-    """The list of `fn(0)` to `fn(count - 1)`.
+    """Marks independent parts of a function that is being compiled, for ranks of their own.
 
-    In a function that is being compiled, each call's operations are placed on ranks of their own,
-    and run side by side as far as they are independent. Elsewhere they run one after another.
+    `compile` finds such parts by itself, and keeps these unless its own are clearly faster.
+
+    Args:
+        fn: A function of an index.
+        count: The number of parts.
+
+    Returns:
+        The list of `fn(0)` to `fn(count - 1)`.
+
+    Raises:
+        FheError: If `count` is not a whole number from 1.
     """
     if not callable(fn):
         raise InputError(f"streams takes a function of an index, not {type(fn).__name__}")
@@ -90,13 +107,16 @@ class _Traced(Operators):
     is_complex: bool
     _used: Array  # Which slots may hold anything but zero.
     _shifts: tuple[int, int] = (0, 0)  # The least and the greatest rotation that leads here.
+    is_clean: bool = True
+    arrangement: Arrangement | None = None
+    _others: tuple[Self, ...] = ()
 
     @property
     def slots(self) -> int:
         return int(self._examples.shape[1])
 
     @property
-    def _plain_modulus(self) -> int:
+    def plain_modulus(self) -> int:
         return self._tape.params.plain_modulus if self._tape.params else 0
 
     def _apply(
@@ -120,10 +140,57 @@ class _Traced(Operators):
             is_complex=is_complex,
             _used=_evaluate(_on_masks(operation), [x._used for x in operands]) != 0,
             _shifts=(min(shifts), max(shifts)),
+            is_clean=all(x.is_clean for x in operands) and not isinstance(operation, ops.Rotate),
         )
+
+    def is_beside(self, other: object) -> bool:
+        return isinstance(other, _Traced) and other._tape is self._tape
+
+    def parts(self) -> list[Self]:
+        return [replace(self, arrangement=None, _others=()), *self._others]
+
+    def _assembled(self, parts: Sequence[Self], arrangement: Arrangement, is_clean: bool) -> Self:
+        self._tape.longest = max(self._tape.longest, int(arrangement.positions.max()) + 1)
+        is_complex = any(part.is_complex for part in parts)
+        first, *others = (
+            replace(part, is_complex=is_complex, _shifts=(0, 0) if is_clean else part._shifts)
+            for part in parts
+        )
+        return replace(first, is_clean=is_clean, arrangement=arrangement, _others=tuple(others))
+
+    def _run(
+        self, graph: ops.Graph, results: Sequence[int], reach: Callable[[float], float]
+    ) -> list[Self]:
+        return self._steps(graph, results)[0]
+
+    def _watched(self, limits: ops.Range) -> Self:
+        self._tape.build.watch(self._index, limits.usual, limits.limit)
+        return self
+
+    def _approximation(
+        self, function: Callable[[Array], Array], name: str, within: Interval | None
+    ) -> tuple[Approximation, float] | None:
+        if not (seen := self._values).size:
+            return None
+        span = float(seen.min()), float(seen.max())
+        if within and not within[0] <= span[0] <= span[1] <= within[1]:
+            raise CompileError(
+                f"on the examples the argument of {name} reaches from {span[0]:.3g} to "
+                f"{span[1]:.3g}, beyond its interval; widen that"
+            )
+        fit = approximation.within if within else partial(approximation.around_span, looseness=1.0)
+        plan = fit(function, within or span)
+        return plan, max(float(np.abs(seen - plan.centre).max()) / plan.radius, 0.5)
+
+    @property
+    def _values(self) -> Array:
+        slots = np.hstack([part._examples for part in self.parts()])
+        return slots[:, self.layout.positions.reshape(self.shape)]
 
     def _masked(self) -> Self:
         """Zero beyond its length, where the client would otherwise read what is not for it."""
+        if self.arrangement:
+            return self if self.is_clean else self._placed(self.layout, self.shape)
         if not self._used[0, self.length :].any():
             return self
         params = self._tape.params
@@ -141,11 +208,10 @@ class _Traced(Operators):
         return self._apply(mask, [], self.length, self.is_complex)
 
     def _port(self) -> ops.Port:
-        bound = rounded_up(self._tape.traced.nodes[self._index].bound)
-        positions = np.arange(self.length)
-        return ops.Port(
-            (self.length,), (self._index,), self.slots, positions, 1.0, bound, self.is_complex
-        )
+        nodes = tuple(part._index for part in self.parts())
+        bound = rounded_up(max(map(self._tape.build.bound, nodes)))
+        positions = self.layout.positions
+        return ops.Port(self.shape, nodes, self.slots, positions, 1.0, bound, self.is_complex)
 
 
 @dataclass(frozen=True)
@@ -159,7 +225,7 @@ class Function:
 
     @property
     def sizes(self) -> list[int]:
-        return [each.shape[1] for each in self.outputs]
+        return [math.prod(each.shape[1:]) for each in self.outputs]
 
     @property
     def finishes(self) -> list[None]:
@@ -175,92 +241,68 @@ class Function:
         return None
 
 
-def trace(
-    function: Callable[..., Any], examples: Any, max_slots: int, params: Params | None
-) -> Function:
+def trace(call: Call, batches: list[Array], max_slots: int, params: Params | None) -> Function:
     """Integers have no ranges, so with a modulus the examples give only the shapes."""
-    batches = _batches(function, examples, max_slots)
     shapes = [batch[:0] for batch in batches]
     # A first call without examples finds how few slots keep rotations from wrapping around, so
     # that the function means what it would on ciphertexts with all the ring's slots.
-    tape, _ = _call(function, shapes, max_slots, params)
+    tape, _ = _call(call, shapes, max_slots, params)
     slots = min(next_power_of_two(tape.longest + tape.reach), max_slots)
     is_exact = params and params.plain_modulus
-    tape, results = _call(function, shapes if is_exact else batches, slots, params)
+    tape, results = _call(call, shapes if is_exact else batches, slots, params)
     results = [x._masked() for x in results]
     tape.traced.outputs += [x._port() for x in results]
-    return Function(tape.traced, batches, [x._examples[:, : len(x)] for x in results])
-
-
-def _batches(function: Callable[..., Any], examples: Any, max_slots: int) -> list[Array]:
-    if isinstance(examples, tuple) and not all(map(np.isscalar, examples)):
-        several = True
-    else:
-        several = isinstance(examples, tuple | list) and _required_arguments(function) > 1
-    batches = [
-        np.atleast_2d(as_numbers(x, "the example")) for x in (examples if several else [examples])
-    ]
-    for batch in batches:
-        if batch.ndim > 2 or batch.shape[1] > max_slots or len(batch) != len(batches[0]):
-            raise InputError(
-                f"examples have shape {batch.shape}; for each argument give a vector of at most "
-                f"{max_slots} values, or the same number of such rows"
-            )
-    return batches
-
-
-def _required_arguments(function: Callable[..., Any]) -> int:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:  # A built-in function may have no signature.
-        return 1
-    return sum(p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in parameters)
+    return Function(tape.traced, batches, [x._values for x in results])
 
 
 def _call(
-    function: Callable[..., Any], batches: Sequence[Array], slots: int, params: Params | None
+    call: Call, batches: Sequence[Array], slots: int, params: Params | None
 ) -> tuple[_Tape, list[_Traced]]:
     tape, arguments = _Tape(GraphBuilder(), params), []
     for batch in batches:
-        examples = np.pad(batch, [(0, 0), (0, slots - batch.shape[1])])
-        is_complex = np.iscomplexobj(batch)
-        index = tape.add(ops.Input(), (), examples, batch.shape[1], is_complex)
-        used = np.arange(slots)[None] < batch.shape[1]
-        arguments.append(_Traced(tape, index, examples, batch.shape[1], is_complex, used))
+        layout, is_complex = arrays.fresh(batch.shape[1:], slots), np.iscomplexobj(batch)
+        rows = np.zeros((len(batch), layout.ciphertexts * slots), batch.dtype)
+        rows[:, layout.positions] = batch.reshape(len(batch), layout.positions.size)
+        length, parts = int(layout.places.max()) + 1, []
+        for examples, used in zip(
+            np.hsplit(rows, layout.ciphertexts), layout.place(1.0), strict=True
+        ):
+            index = tape.add(ops.Input(), (), examples, length, is_complex)
+            parts.append(_Traced(tape, index, examples, length, is_complex, used[None] > 0))
+        x = parts[0]
+        if batch.ndim > 2 or parts[1:]:
+            x = x._assembled(parts, Arrangement(batch.shape[1:], layout.positions), True)
+        arguments.append(x)
     tape.traced.inputs += [x._port() for x in arguments]
-    try:
-        # A function that is compiled within a stream does not belong to it.
-        context = copy_context()
-        context.run(_stream.set, ())
-        returned = context.run(function, *arguments)
-    except FheError:
-        raise
-    except (TypeError, AttributeError) as error:
-        raise CompileError(
-            f"the function failed on ciphertexts ({error}); give an example for each argument, "
-            "and use only +, -, *, **, / by a constant, rotate, conjugate and bootstrap"
-        ) from error
-    results = list(returned) if isinstance(returned, tuple | list) else [returned]
-    if not results or not all(isinstance(x, _Traced) and x._tape is tape for x in results):
-        raise CompileError("the function must return ciphertexts computed from its arguments")
-    return tape, results
+    # A function that is compiled within a stream does not belong to it.
+    context = copy_context()
+    context.run(_stream.set, ())
+    return tape, context.run(call, arguments)
 
 
 def _on_masks(operation: ops.Operation) -> ops.Operation:
     """In which nothing cancels."""
+    if isinstance(operation, ops.Polynomial):
+        return ops.Add(1.0)
     return ops.Add(np.abs(operation.constant)) if isinstance(operation, ops.Add) else operation
 
 
 def _evaluate(operation: ops.Operation, operands: Sequence[Array]) -> Array:
     match operation:
         case ops.Add(constant):
-            return np.asarray(np.sum(operands, axis=0) + constant)
+            return np.asarray(np.sum(operands, axis=0) + _repeated(constant, operands[0]))
         case ops.Scale(weight):
-            return np.asarray(operands[0] * weight)
+            return np.asarray(operands[0] * _repeated(weight, operands[0]))
         case ops.Multiply():
             return np.asarray(operands[0] * operands[1])
         case ops.Rotate(steps):
             return np.roll(operands[0], -steps, axis=1)
         case ops.Conjugate():
             return np.asarray(np.conj(operands[0]))
+        case ops.Polynomial(stages, times_input):
+            return np.asarray(compose(stages, operands[0]) * (operands[0] if times_input else 1))
     return operands[0]
+
+
+def _repeated(plain: Plain, like: Array) -> Plain:
+    return np.resize(plain, like.shape[1]) if isinstance(plain, np.ndarray) else plain

@@ -10,7 +10,7 @@ import numpy as np
 
 from fheaccel.api import origins
 from fheaccel.support import limits
-from fheaccel.support.arrays import Array, as_numbers, as_residues
+from fheaccel.support.arrays import Array
 from fheaccel.support.errors import InputError, RangeError
 
 # Called with the fraction that is done, and the name of what is under way.
@@ -26,19 +26,6 @@ def check_progress(progress: Any) -> None:
         raise InputError(
             f"progress is {progress!r}; give a function of the fraction done and a name, or None"
         )
-
-
-def as_vector(values: Any, slots: int, what: str, modulus: int = 0, wraps: bool = False) -> Array:
-    """With a modulus, of residues."""
-    array = as_residues(values, modulus, what, wraps) if modulus else as_numbers(values, what)
-    if array.ndim > 1:
-        raise InputError(f"{what} has shape {array.shape}; flatten it to one dimension")
-    if array.size > slots:
-        raise InputError(
-            f"{what} has {array.size} values, too many for {slots} slots; use more slots or a "
-            "larger log_n, or split the values over several ciphertexts"
-        )
-    return array
 
 
 def padded(vector: Array, slots: int) -> Array:

@@ -1,7 +1,8 @@
-"""Encrypted evidence that a ciphertext's bootstraps kept their values.
+"""Encrypted evidence that a ciphertext's bootstraps and polynomials got values that they can take.
 
 A bootstrap is right only for values within its bound, and the server cannot see them. But it can
-subtract the input from the output, and the client can then check that nothing is left.
+subtract the input from the output, and the client can then check that nothing is left. Beside a
+polynomial it computes another, which is small on the interval and grows fast outside it.
 """
 
 from __future__ import annotations
@@ -12,6 +13,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fheaccel.circuits import witnesses as circuits
+from fheaccel.graph import ops
 from fheaccel.schemes.evaluation.evaluator import Combination, Evaluator, Value
 from fheaccel.support.arrays import Array
 from fheaccel.support.caching import cached_property
@@ -26,6 +29,8 @@ _LEAST_FACTOR = 2.0**20
 # Each bootstrap in a sum raises its tolerance.
 _MOST_IN_A_SUM = 1024
 MOST_APART = 16
+# A watch is at most a quarter of its gain on the interval.
+_WATCH_GAIN, _WATCH_CONTRAST = 64.0, 2.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +43,11 @@ class Witness:
     is_complex: bool  # A real bootstrap drops the imaginary noise, which then stays in here.
     bound: float  # The largest of theirs, times its factor.
     deviation: float
+    ceiling: float = 0.0  # If it is a watch instead, its tolerance. That is not summed.
+
+    @staticmethod
+    def of_watch(value: Value, name: str) -> Witness:
+        return Witness(value, (name,), 0, False, 0.0, 0.0, _WATCH_GAIN / 2)
 
     @cached_property
     def covered(self) -> frozenset[str]:
@@ -46,11 +56,18 @@ class Witness:
     @property
     def tolerance(self) -> float:
         share = _OUTLIER_ERROR + len(self.bootstraps) * _SINE_ERROR
-        return float(share * self.bound + _DEVIATIONS * self.deviation)
+        return self.ceiling or float(share * self.bound + _DEVIATIONS * self.deviation)
 
     def holds(self, slots: Array) -> bool:
         parts = (slots.real, slots.imag) if self.is_complex else (slots.real,)
         return all(np.abs(part).max() <= self.tolerance for part in parts)
+
+
+def watch_for(limits: ops.Range, available: int) -> ops.Watch:
+    """With too few levels, its alarm is farther out than the limit."""
+    levels = min(circuits.levels_for(limits.usual, limits.limit, _WATCH_CONTRAST), available)
+    edge = math.cosh(math.acosh(_WATCH_CONTRAST) / 2 ** (levels - 1))
+    return ops.Watch(levels, limits.usual, limits.usual * edge, _WATCH_GAIN)
 
 
 def merged(operands: Iterable[tuple[Witness, ...]]) -> tuple[Witness, ...]:
@@ -71,7 +88,10 @@ def summed(ev: Evaluator, witnesses: Sequence[Witness], apart: int) -> tuple[Wit
 
     No sum has a bootstrap twice. In a loop its weight would keep doubling, and drown the others.
     """
-    by_age = sorted(witnesses, key=lambda each: (each.generation, _precedence(each)))
+    watches = [each for each in witnesses if each.ceiling]
+    by_age = sorted(
+        {*witnesses}.difference(watches), key=lambda each: (each.generation, _precedence(each))
+    )
     older = max(len(by_age) - apart, 0)
     sums: list[tuple[list[Witness], set[str]]] = []
     for witness in by_age[:older]:
@@ -86,7 +106,7 @@ def summed(ev: Evaluator, witnesses: Sequence[Witness], apart: int) -> tuple[Wit
                 break
         else:
             sums.append(([witness], set(witness.covered)))
-    return *(_sum(ev, terms) for terms, _ in sums), *by_age[older:]
+    return *(_sum(ev, terms) for terms, _ in sums), *by_age[older:], *watches
 
 
 def _precedence(witness: Witness) -> tuple[int, tuple[str, ...]]:

@@ -91,5 +91,10 @@ def _particulars(obj: Any) -> dict[str, Any]:
         case EncryptedBatch():
             return {"holds": "results" if obj.is_result else "inputs", "samples": len(obj)}
         case Ciphertext():
-            return {"values": len(obj), "slots": obj.slots, "level": obj.level}
+            return {
+                "values": obj.size,
+                "shape": list(obj.shape),
+                "slots": obj.slots,
+                "level": obj.level,
+            }
     return {}

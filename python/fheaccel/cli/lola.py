@@ -97,7 +97,7 @@ def _prepare(
     # Only here, so that the other commands start quickly and work without PyTorch.
     import torch
 
-    from fheaccel.frontend import to_graph
+    from fheaccel.frontend.modules import to_graph
     from fheaccel.models import images
     from fheaccel.models.lola import networks
 

@@ -34,11 +34,20 @@ class Witness(Record):
     is_complex: bool
     bound: Number
     deviation: Number
+    ceiling: Number
+
+
+class Arrangement(Record):
+    shape: Indices
+    positions: v1.Array
 
 
 class Ciphertext(v1.Ciphertext):
     noise: Noise
     witnesses: tuple[Witness, ...]
+    is_clean: bool
+    arrangement: Arrangement | None
+    others: tuple[v1.Value, ...]
 
 
 class Columns(Record):
@@ -270,7 +279,8 @@ def upgraded(node: dict[str, Any]) -> dict[str, Any]:
     match node.get("type"):
         case "Ciphertext":
             noise = {"type": "Noise", "deviation": 0.0, "largest_step": 0.0, "source": 0}
-            return node | {"noise": noise, "witnesses": []}
+            vector: dict[str, Any] = {"is_clean": False, "arrangement": None, "others": []}
+            return node | {"noise": noise, "witnesses": []} | vector
         case "Spec":
             return with_preparation(node) | {
                 "deviations": [0.0] * len(node["outputs"]),

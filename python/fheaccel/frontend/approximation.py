@@ -15,10 +15,12 @@ from fheaccel.support.errors import ParameterError
 TOLERANCE = 1e-4  # Absolute, or relative if the values stay below 1.
 RELATIVE_TOLERANCE = 5e-4  # Beside a pole, where a small value is as useful as a large one.
 _EDGE_TOLERANCE = 2e-3  # As a share of the values, where a root's domain ends inside the range.
+_CUSP_TOLERANCE = 4e-3  # The same where it starts inside. All but the nearest values err far less.
 _FINEST = 1e-7  # Noise is about this share of the largest value.
 # A margin may not make a function this many times as large as it was in calibration.
 _MOST_GROWTH = 16.0
 _EDGE = 1e-4  # Noise may take a value this share of the range beyond it.
+_FOR_NOISE = 1 + 1.5e-6  # Too near the ends for those to count as corners.
 _POINTS = 2001
 
 
@@ -96,6 +98,18 @@ def around_span(function: Curve, span: tuple[float, float], looseness: float) ->
     )
 
 
+def within(function: Curve, span: tuple[float, float]) -> Approximation:
+    """On just that span. Raises ParameterError."""
+    low, high = span
+
+    def clipped(x: Reals) -> Reals:
+        return function(np.clip(x, low, high))
+
+    return _approximate(
+        clipped, (low + high) / 2, (high - low) / 2 * _FOR_NOISE, 1.0, is_rough=True
+    )
+
+
 def _outwards(end: float, sign: int, width: float, is_one_sided: bool) -> Iterator[float]:
     """The widest first. What never changes sign may be a divisor, and is widened by factors."""
     if is_one_sided:
@@ -137,6 +151,8 @@ def _approximate(
     )
     if is_rough and not _fits(pieces.rest, tolerance):
         tolerance = max(looseness * _EDGE_TOLERANCE, tolerance)
+    if pieces.has_cusp and not _fits(pieces.rest, tolerance):
+        tolerance = max(_CUSP_TOLERANCE, tolerance)
     series = fit(pieces.rest, tolerance)
     series[np.abs(series) < _FINEST / 10] = 0.0
     found = Approximation(centre, radius, unit, pieces.corners, series, tolerance, pieces)

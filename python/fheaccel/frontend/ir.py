@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from typing import TypeAlias
 
 import numpy as np
@@ -16,6 +17,12 @@ from fheaccel.graph.ops import Scaling, finished
 from fheaccel.support.arrays import Array
 
 Shape: TypeAlias = tuple[int, ...]
+
+
+class Kind(IntEnum):
+    """Of an element-wise expression. Only a general one needs a Function."""
+
+    LINEAR, POLYNOMIAL, GENERAL = range(3)
 
 
 @dataclass(frozen=True, eq=False)

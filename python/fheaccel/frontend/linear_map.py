@@ -40,6 +40,23 @@ class LinearMap:
         factor = Factor(weight, np.ascontiguousarray(source, np.int32), columns)
         return LinearMap(columns, (factor,), counting(factor.rows), uniform(1.0, factor.rows))
 
+    @staticmethod
+    def sums(source: Array, columns: int, are_scattered: bool = False) -> LinearMap:
+        """Of each row of `source`. A sum stays where its first term is, unless it takes fewer
+        diagonals in a dense vector."""
+        count, terms = source.shape
+        if terms > count or are_scattered:
+            return LinearMap.mixer(np.ones((count, 1, terms)), source[..., None], columns)
+        return LinearMap.mixer(np.ones((1, 1, terms)), source.T[None], columns)
+
+    @staticmethod
+    def along_last(stack: Array, source: Array, columns: int) -> LinearMap:
+        """Each matrix of the stack on its equal share of the rows of `source`."""
+        by_rows = source.reshape(len(stack), -1, source.shape[-1]).swapaxes(1, 2)
+        linear = LinearMap.mixer(stack, by_rows, columns)
+        order = counting(linear.rows).reshape(*stack.shape[:2], -1).swapaxes(1, 2)
+        return linear.then(LinearMap.gather(order, linear.rows))
+
     @property
     def rows(self) -> int:
         return self.source.size

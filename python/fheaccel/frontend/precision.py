@@ -14,7 +14,7 @@ from fheaccel.circuits.approximation.fitting import FINEST_RELU, relu_stages
 from fheaccel.circuits.approximation.minimax import compose
 from fheaccel.frontend import approximation, evaluation, ir, sensitivity
 from fheaccel.frontend.calibration import MARGIN, Ranges, channel_shares, widening
-from fheaccel.frontend.tracing import Traced
+from fheaccel.frontend.traced import Traced
 from fheaccel.graph.source import Tuning
 from fheaccel.support.arrays import Array, Reals
 from fheaccel.support.caching import cached_property

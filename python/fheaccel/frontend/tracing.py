@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from fheaccel.frontend import ends, evaluation, ir
-from fheaccel.frontend.fusion import fuse
+from fheaccel.frontend.client_steps import ClientSteps
 from fheaccel.frontend.importer import KEPT, export, import_network
-from fheaccel.frontend.importer.client import ClientSteps
+from fheaccel.frontend.importer.client import ClientViews
 from fheaccel.frontend.importer.values import SAMPLES
 from fheaccel.frontend.samples import Samples, parameters_of
+from fheaccel.frontend.traced import Traced
 from fheaccel.graph import preparation as steps
 from fheaccel.graph.preparation import ATTENTION_MASK, IDS, MASK, REAL, WHOLE, Argument
 from fheaccel.support.arrays import Array
@@ -28,46 +28,8 @@ _STOCK_ENCODERS = torch.nn.TransformerEncoder | torch.nn.TransformerEncoderLayer
 _OPTIONS = {"use_cache": False}
 
 
-@dataclass(frozen=True)
-class Traced:
-    network: ir.Network
-    client: ClientSteps
-    batches: list[Array]  # The calibration data, for each argument.
-
-    def inputs(self, chosen: slice | Array) -> list[Array]:
-        """Of the network's input layers, for some of the samples."""
-        return self.prepared([batch[chosen] for batch in self.batches])
-
-    def strayed(self, count: int, kept: int, most: float) -> list[Array]:
-        """Evenly spaced rows, again and again. After the first `kept`, each number moves at random,
-        by up to `most` of its deviations. Whole numbers may be indices, and stay in their range."""
-        rows, random = len(self.batches[0]), np.random.default_rng(0)
-        chosen = np.resize(np.linspace(0, rows - 1, min(count, rows)).astype(int), count)
-        samples = [batch[chosen] for batch in self.batches]
-        for index, argument in enumerate(self.client.preparation([]).arguments):
-            if argument.kind != MASK and count > kept:
-                x = samples[index] = samples[index].astype(np.float64)
-                deviations = x.std(axis=0) if rows > 1 else np.abs(x[0])
-                sizes = most * random.uniform(0, 1, (count - kept, *[1] * (x.ndim - 1)))
-                moved = x[kept:] + sizes * deviations * random.standard_normal(x[kept:].shape)
-                indices = np.clip(np.rint(moved), x.min(axis=0), x.max(axis=0))
-                x[kept:] = np.where((x % 1).any(axis=0), moved, indices)
-        return samples
-
-    def results(self, batches: Sequence[Array], is_finished: bool = True) -> list[Array]:
-        values = evaluation.run(self.network, self.prepared(batches))
-        return [each.result(values, is_finished) for each in self.network.outputs]
-
-    def prepared(self, batches: Sequence[Array]) -> list[Array]:
-        inputs = self.network.inputs.values()
-        sent = zip(
-            inputs, self.client.preparation([x.step for x in inputs]).run(batches), strict=True
-        )
-        return [each.scaling.apply(x) if each.scaling else x for each, x in sent]
-
-
 def trace(model: torch.nn.Module, samples: Samples) -> Traced:
-    samples = _with_padding_keyword(model, samples)
+    has_keywords, samples = bool(samples.keywords), _with_padding_keyword(model, samples)
     options = {name: x for name, x in _OPTIONS.items() if name in parameters_of(model)}
     call, refusals = export.Call(model, samples.keywords, **options), list[CompileError]()
     for arguments in _readings(model, samples):
@@ -84,10 +46,13 @@ def trace(model: torch.nn.Module, samples: Samples) -> Traced:
     else:
         raise refusals[0]
     batches = list(samples.batches.values())
-    client = ClientSteps(arguments, [batch[:64] for batch in batches])
+    client = ClientViews(arguments, [batch[:64] for batch in batches])
     dtype = np.float64 if call.dtype == torch.float64 else np.float32
-    network = ends.with_finished_outputs(import_network(exported, arguments, client, dtype))
-    traced = Traced(fuse(ends.with_scaled_inputs(network, batches)), client, batches)
+    network = import_network(exported, arguments, client, dtype)
+    ignored = {each.name for each in arguments} | {"label", "labels", *_OPTIONS}
+    absent = tuple(name for name in parameters_of(model) if name not in ignored)
+    traced = Traced.of(network, client, batches)
+    traced = replace(traced, has_keywords=has_keywords, absent=absent)
 
     def agrees(candidate: Traced, given: Sequence[Array], share: float) -> bool:
         expected = _run(call, arguments, given)
@@ -211,9 +176,3 @@ def _allow_any_length(client: ClientSteps, arguments: Sequence[Argument], filler
     for index, each in enumerate(arguments):
         if each.shape == shape:
             client.steps[index] = replace(each, filler=filler if each.name == IDS else 0.0)
-
-
-def absent(model: torch.nn.Module, arguments: Sequence[Argument]) -> list[str]:
-    """The model's other arguments, which a later input must not have."""
-    ignored = {each.name for each in arguments} | {"label", "labels", *_OPTIONS}
-    return [name for name in parameters_of(model) if name not in ignored]

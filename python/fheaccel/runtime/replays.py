@@ -108,8 +108,9 @@ class Operations:
         # BGV's bootstrap follows its input's noise, which seldom recurs.
         is_long = isinstance(operation, ops.Bootstrap) and not ev.params.plain_modulus
         kinds = tuple(map(type, details))
+        has_arrays = np.ndarray in kinds or isinstance(operation, ops.Polynomial)
         # For the ranks to agree takes longer than a short operation's calls.
-        if self._budget <= 0 or np.ndarray in kinds or (self._peers.others and not is_long):
+        if self._budget <= 0 or has_arrays or (self._peers.others and not is_long):
             return None
         if is_profiled(self._peers):
             self._forget()

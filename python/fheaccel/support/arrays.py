@@ -17,6 +17,8 @@ Reals: TypeAlias = NDArray[np.float64]
 # which repeats over the slots.
 Plain: TypeAlias = float | complex | Array
 
+MOST_ELEMENTS, MOST_AXES = 1 << 27, 16
+
 
 def next_power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
@@ -27,6 +29,25 @@ def rounded_up(size: float) -> float:
     the server's calibration values."""
     mantissa, exponent = math.frexp(size)
     return math.ldexp(math.ceil(8 * mantissa), exponent - 3)
+
+
+def broadcast_shape(left: tuple[int, ...], right: tuple[int, ...]) -> tuple[int, ...]:
+    try:
+        return checked_size(np.broadcast_shapes(left, right))
+    except ValueError:
+        raise InputError(
+            f"shapes {left} and {right} do not broadcast; along each axis from the last, give as "
+            "many values, or one for them all"
+        ) from None
+
+
+def checked_size(shape: tuple[int, ...]) -> tuple[int, ...]:
+    if not 0 < math.prod(shape) <= MOST_ELEMENTS or len(shape) > MOST_AXES:
+        raise InputError(
+            f"the result would have shape {shape}; an encrypted array has from 1 to "
+            f"{MOST_ELEMENTS:,} elements, on at most {MOST_AXES} axes"
+        )
+    return shape
 
 
 def cell(index: Iterable[int], argument: int | None = None, row: str = "row") -> str:

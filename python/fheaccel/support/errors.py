@@ -15,6 +15,10 @@ class InputError(FheError):
     """A value, an image or an argument that cannot be used."""
 
 
+class IndexingError(InputError, IndexError):
+    """An index or an axis that an array does not have."""
+
+
 class RangeError(FheError):
     """A value outside its declared or calibrated range.
 

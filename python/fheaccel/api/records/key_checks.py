@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
+
+import numpy as np
 
 from fheaccel._native import Poly
 from fheaccel.api.batch import EncryptedBatch
@@ -23,6 +26,7 @@ from fheaccel.runtime.snapshot import Snapshot
 from fheaccel.schemes import gsw
 from fheaccel.schemes.evaluation.evaluator import Value
 from fheaccel.support import limits
+from fheaccel.support.arrays import MOST_AXES
 from fheaccel.support.errors import ParameterError
 
 _KEY_NAME = re.compile(
@@ -51,15 +55,15 @@ def check_key_record(record: Any, params: Params) -> None:
             require(0 <= record.limit <= params.max_value, "its limit is impossible")
             fits = all(each.value.slots == record.slots for each in record.witnesses)
             require(fits, "a witness has other slots")
+            _check_parts(record)
         case Noise(deviation, largest_step):
             require(min(deviation, largest_step) >= 0, "its noise is impossible")
-        case Witness(value, bootstraps, _, _, bound, deviation):
+        case Witness(value, bootstraps, _, _, bound, deviation, ceiling):
             are_named = bootstraps and all(map(_DIGEST.fullmatch, bootstraps))
-            fits = params.bootstrap and not params.plain_modulus and value.level == params.levels[0]
-            least = min(params.max_value, 2.0**-4)
-            require(
-                are_named and fits and bound >= least and deviation >= 0, "a witness is impossible"
-            )
+            fits = not params.plain_modulus and value.level == params.levels[0]
+            is_bounded = params.bootstrap and bound >= min(params.max_value, 2.0**-4)
+            fits &= min(bound, deviation, ceiling) >= 0 and (is_bounded or ceiling > 0)
+            require(are_named and fits, "a witness is impossible")
         case PublicKey():
             basis = chain.basis(params.levels[-1].bits)
             basis += chain.special_basis(min(len(chain.special), 1))
@@ -78,6 +82,25 @@ def check_key_record(record: Any, params: Params) -> None:
             require(all(x.level == params.levels[0] for x in results), "a result is not finished")
         case EncryptedBatch():
             require(record.samples and (record.count is None or record.count > 0), "it is empty")
+
+
+def _check_parts(x: Ciphertext) -> None:
+    require(
+        all((y.level, y.slots) == (x.value.level, x.slots) for y in x.others), "its parts differ"
+    )
+    if x.arrangement is None:
+        return require(not x.others, "its parts have no arrangement")
+    shape, positions, count = x.arrangement.shape, x.arrangement.positions, 1 + len(x.others)
+    limits.PORT_CIPHERTEXTS.check(count)
+    require(
+        len(shape) <= MOST_AXES
+        and min(shape, default=1) > 0
+        and (positions.shape, positions.dtype.name) == ((math.prod(shape),), "int32")
+        and 0 <= positions.min() <= positions.max() < count * x.slots
+        and len(np.unique(positions)) == len(positions)
+        and len(np.unique(positions // x.slots)) == count,
+        "its elements do not fit its slots",
+    )
 
 
 def _is_set(indices: Iterable[int], count: int) -> bool:

@@ -13,6 +13,7 @@ from fheaccel.api.client import Client
 from fheaccel.api.gsw import GswCiphertext
 from fheaccel.api.keyset import EvaluationKeys
 from fheaccel.api.legend import Columns, Legend, Pictures, Texts
+from fheaccel.api.operators import Arrangement
 from fheaccel.api.program import Program
 from fheaccel.api.secret import PublicKey, SecretKey
 from fheaccel.api.spec import Spec
@@ -56,7 +57,7 @@ CLASSES: dict[str, Any] = {
             Guard,
             *typing.get_args(ops.Operation),
         ),
-        *(Machine, Placement, Step, Legend, Pictures, Texts, Columns),
+        *(Arrangement, Machine, Placement, Step, Legend, Pictures, Texts, Columns),
         *(preparation.Preparation, *typing.get_args(preparation.Step)),
     )
 }

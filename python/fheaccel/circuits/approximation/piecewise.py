@@ -48,6 +48,13 @@ class Pieces:
             pieces = replace(pieces, corners=(*pieces.corners, corner))
         return pieces
 
+    @property
+    def has_cusp(self) -> bool:
+        """Whether the rest somewhere rises as a root does."""
+        place = _roughest(self.rest)
+        far, near = (np.ptp(self.rest(place + _SIDE * np.array([-x, 0, x]))) for x in (1, 1 / 256))
+        return bool(2 * near < far < 64 * near)
+
     def rest(self, x: Reals) -> Reals:
         """The function, less bend * ReLU(x - place) + jump * sign(x - place) / 2 at each corner."""
         for corner in self.corners:

@@ -18,11 +18,12 @@ _GIANT_COST = 3
 
 
 def schedule(matrix: Matrix, recurring: bool = False, span: int = 0) -> Schedule:
-    return Schedule(matrix, *_steps(matrix.offsets), recurring, span)
+    return Schedule(matrix, *split(matrix.offsets), recurring, span)
 
 
 @lru_cache(maxsize=256)
-def _steps(diagonals: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[GiantStep, ...]]:
+def split(diagonals: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[GiantStep, ...]]:
+    """Their offsets as baby steps and giant steps."""
     offsets = np.array(diagonals)
 
     def cost(babies: Array) -> int:

@@ -26,7 +26,7 @@ from fheaccel.frontend.importer import (
     refusals,
 )
 from fheaccel.frontend.importer.builder import CONVERTERS, Builder
-from fheaccel.frontend.importer.client import ClientSteps
+from fheaccel.frontend.importer.client import ClientViews
 from fheaccel.frontend.importer.values import (
     SAMPLES,
     Batch,
@@ -52,7 +52,7 @@ _FACTORIES = "full_like", "empty_like"
 
 
 def import_network(
-    exported: export.Exported, arguments: Sequence[Argument], client: ClientSteps, dtype: Any
+    exported: export.Exported, arguments: Sequence[Argument], client: ClientViews, dtype: Any
 ) -> ir.Network:
     """Raises one CompileError that lists every part that cannot run encrypted."""
     with torch.no_grad():

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from fheaccel.frontend import ir
-from fheaccel.frontend.importer.client import ClientSteps
+from fheaccel.frontend.importer.client import ClientViews
 from fheaccel.frontend.importer.values import (
     Batch,
     Constant,
@@ -45,7 +45,7 @@ class Builder:
     """Adds the layers of one ATen call to a network. Shapes are PyTorch's, with all the samples."""
 
     network: ir.Network
-    client: ClientSteps
+    client: ClientViews
     name: str = "input"
     target: Callable[..., Any] = torch.clone
     shape: tuple[int, ...] = ()  # Of the call's first result.
@@ -150,11 +150,7 @@ class Builder:
         shape = [1 if axis in axes else n for axis, n in enumerate(x.elements.shape)]
         count = math.prod(shape)
         source = np.moveaxis(x.elements, axes, range(-len(axes), 0)).reshape(count, -1)
-        # A sum stays where its first term is, unless it takes fewer diagonals in a dense vector.
-        if source.shape[1] > count or len(axes) > 1:
-            sums = LinearMap.mixer(np.ones((count, 1, source.shape[1])), source[..., None], x.size)
-        else:
-            sums = LinearMap.mixer(np.ones((1, 1, source.shape[1])), source.T[None], x.size)
+        sums = LinearMap.sums(source, x.size, len(axes) > 1)
         return self.affine([(x.source, sums.scaled(gain))], x.batch, shape)
 
     def mean(self, x: View, axes: Sequence[int]) -> View:

@@ -1,14 +1,15 @@
-"""Writes the steps that the client takes: those on whole numbers, which need no secret weight."""
+"""PyTorch's operations on whole numbers, which need no secret weight, as a client's steps."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
 
+from fheaccel.frontend.client_steps import TRUTHS, ClientSteps
 from fheaccel.frontend.importer.values import (
     Batch,
     Operand,
@@ -22,52 +23,19 @@ from fheaccel.frontend.importer.values import (
 )
 from fheaccel.graph import preparation as steps
 from fheaccel.support.arrays import Array
-from fheaccel.support.digest import digest
 
-# A score that is this far below the others counts for nothing.
-HIDDEN = 9999.0
 # Stands for infinity, which no file holds.
 _LARGEST = float(np.finfo(np.float32).max)
-_TRUTHS = "equal", "not_equal", "less", "greater", "logical"
 
 
-@dataclass(frozen=True)
-class Facts:
-    """Of a step's result, whatever the inputs."""
-
-    size: int
-    bound: float = math.inf
-    tables: frozenset[str] = frozenset()  # That it is made from.
-    may_hide: bool = False  # Whether a huge constant went into it, as into an additive mask.
-
-
-class ClientSteps:
+class ClientViews(ClientSteps):
     def __init__(self, arguments: Sequence[steps.Argument], examples: Sequence[Array]) -> None:
+        super().__init__(arguments)
         self._examples = examples
-        self.steps: list[steps.Step] = []
-        self.facts: list[Facts] = []
-        self._known: dict[str, int] = {}
-        for argument in arguments:
-            self.add(argument)
 
-    def add(self, step: steps.Step, tables: frozenset[str] = frozenset()) -> int:
-        """Equal steps are one, so that every layer of attention shares its mask."""
-        if (name := digest(step)) not in self._known:
-            operands = [self.facts[i] for i in step.inputs]
-            size = steps.size_of(step, [each.size for each in operands])
-            bound = _bound(step, [each.bound for each in operands])
-            is_huge = isinstance(step, steps.Constant) and bound >= HIDDEN
-            hides = is_huge or (bound > 1 and any(each.may_hide for each in operands))
-            tables = tables.union(*(each.tables for each in operands))
-            self._known[name] = len(self.steps)
-            self.steps.append(step)
-            self.facts.append(Facts(size, bound, tables, hides))
-        return self._known[name]
-
-    def gathered(self, step: int, elements: Array) -> int:
-        if np.array_equal(source := elements.ravel(), np.arange(self.facts[step].size)):
-            return step
-        return self.add(steps.Gather((step,), source.astype(np.int32)))
+    def is_zero(self, x: View) -> bool:
+        """On the calibration data."""
+        return not self.preparation([x.source]).run(self._examples)[0].any()
 
     def view(self, step: int, batch: Batch, shape: Sequence[int], whole: Sequence[int]) -> View:
         """Of a step whose result has `shape`, broadcast to the `whole` of one sample."""
@@ -109,7 +77,7 @@ class ClientSteps:
         )
         step = self.add(steps.Elementwise(inputs, function))
         result = self.view(step, batch, arrays[0].shape, whole)
-        return replace(result, dtype=torch.bool) if function.startswith(_TRUTHS) else result
+        return replace(result, dtype=torch.bool) if function.startswith(TRUTHS) else result
 
     def reduce(self, function: str, x: View, axis: int) -> View:
         """The result keeps the axis."""
@@ -128,30 +96,11 @@ class ClientSteps:
         shape = *indices.elements.shape, table.shape[1]
         return self.view(self.add(lookup, tables), indices.batch, shape, shape)
 
-    def is_zero(self, x: View) -> bool:
-        """On the calibration data."""
-        return not self.preparation([x.source]).run(self._examples)[0].any()
-
     def refuse_if(self, fault: View, x: View, message: str) -> View:
         """`x`, by way of a step that raises if there is any fault."""
         checked = self.add(steps.Refuse((self.compact(fault).source,), message))
         zero = self.add(steps.Reduce((checked,), "max", self.facts[checked].size))
         return replace(x, source=self.add(steps.Elementwise((x.source, zero), "add")))
-
-    def preparation(self, outputs: Sequence[int], absent: Sequence[str] = ()) -> steps.Preparation:
-        """Of only the steps that lead to these."""
-        used = {*outputs, *(i for i, x in enumerate(self.steps) if isinstance(x, steps.Argument))}
-        for index in reversed(range(len(self.steps))):
-            if index in used:
-                used.update(self.steps[index].inputs)
-        moved = {old: new for new, old in enumerate(sorted(used))}
-        kept = (self.steps[index] for index in moved)
-        return steps.Preparation(
-            tuple(replace(step, inputs=tuple(moved[i] for i in step.inputs)) for step in kept),
-            tuple(moved[index] for index in outputs),
-            tuple(sorted({name for index in moved for name in self.facts[index].tables})),
-            tuple(absent),
-        )
 
 
 def _narrowed(arrays: Sequence[Array], but_last: bool = False) -> list[Array]:
@@ -161,22 +110,3 @@ def _narrowed(arrays: Sequence[Array], but_last: bool = False) -> list[Array]:
         if all((x == first).all() for x, first in zip(arrays, firsts, strict=True)):
             arrays = firsts
     return list(arrays)
-
-
-def _bound(step: steps.Step, bounds: Sequence[float]) -> float:
-    match step:
-        case steps.Argument(kind=steps.MASK):
-            return 1.0
-        case steps.Constant(values=values) | steps.Lookup(table=values):
-            return float(max(np.max(values), -np.min(values)))
-        case steps.Elementwise(function=function) if function.startswith(_TRUTHS):
-            return 1.0
-        case steps.Elementwise(function="add" | "subtract"):
-            return sum(bounds)
-        case steps.Elementwise(function="multiply"):
-            return math.prod(bounds) if all(bounds) else 0.0
-        case steps.Elementwise(function="where"):
-            return max(bounds[1:])
-        case steps.Gather() | steps.FillPadding():
-            return bounds[0]
-    return math.inf

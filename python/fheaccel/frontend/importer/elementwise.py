@@ -12,7 +12,7 @@ import torch
 
 from fheaccel.frontend.importer import masks
 from fheaccel.frontend.importer.builder import CONVERTERS, Builder, converts
-from fheaccel.frontend.importer.expression import Expression, Kind
+from fheaccel.frontend.importer.expression import Expression
 from fheaccel.frontend.importer.values import (
     Curve,
     Operand,
@@ -23,7 +23,7 @@ from fheaccel.frontend.importer.values import (
     tensor_of,
     without_repeats,
 )
-from fheaccel.frontend.ir import relu
+from fheaccel.frontend.ir import Kind, relu
 
 aten = torch.ops.aten
 _MOST_CALLS = 48  # In one function. Those that follow start another.

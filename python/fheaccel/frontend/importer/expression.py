@@ -4,18 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from enum import IntEnum
 from typing import Any
 
 import numpy as np
 import torch
 
+from fheaccel.frontend.ir import Kind
 from fheaccel.support.arrays import Array
 from fheaccel.support.caching import cached_property
-
-
-class Kind(IntEnum):
-    LINEAR, POLYNOMIAL, GENERAL = range(3)
 
 
 @dataclass(frozen=True, eq=False)

@@ -83,10 +83,7 @@ def along_last(build: Builder, x: View, matrix: Array) -> View:
     x = build.encrypted(x)
     x.batch.require_outside([-1], x.ndim)
     stack = matrix if matrix.ndim == 3 else matrix[None]
-    source = x.elements.reshape(len(stack), -1, x.shape[-1]).swapaxes(1, 2)
-    linear = LinearMap.mixer(stack, source, x.size)
-    order = counting(linear.rows).reshape(*stack.shape[:2], -1).swapaxes(1, 2)
-    linear = linear.then(LinearMap.gather(order, linear.rows))
+    linear = LinearMap.along_last(stack, x.elements, x.size)
     return build.affine([(x.source, linear)], x.batch, (*x.elements.shape[:-1], stack.shape[1]))
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from fheaccel.frontend.client_steps import HIDDEN
 from fheaccel.frontend.importer.builder import Builder
-from fheaccel.frontend.importer.client import HIDDEN
 from fheaccel.frontend.importer.values import (
     Masked,
     Operand,

@@ -24,15 +24,15 @@ class Cells:
     @staticmethod
     def of(layout: Layout, length: int, max_slots: int) -> Cells:
         """In that layout if its runs have cells of their own, or else in one where they do."""
-        if cells := Cells._within(layout, length):
+        if cells := Cells.within(layout, length):
             return cells
         runs = np.arange(layout.positions.size // length)[:, None] * next_power_of_two(length)
-        cells = Cells._within(Layout.fitted(runs + np.arange(length), max_slots), length)
+        cells = Cells.within(Layout.fitted(runs + np.arange(length), max_slots), length)
         assert cells is not None
         return cells
 
     @staticmethod
-    def _within(layout: Layout, length: int) -> Cells | None:
+    def within(layout: Layout, length: int) -> Cells | None:
         places, owners = (each.reshape(-1, length) for each in (layout.places, layout.owners))
         bits = int(np.bitwise_or.reduce(places ^ places[:, :1], axis=None)) | max(
             layout.width - 1, 0

@@ -10,8 +10,8 @@ import numpy as np
 
 from fheaccel.frontend import ir
 from fheaccel.frontend.calibration import INPUT_MARGIN, MARGIN, TOKEN_MARGIN, Ranges, widening
+from fheaccel.frontend.client_steps import ClientSteps
 from fheaccel.frontend.ends import SCALED_BOUND
-from fheaccel.frontend.importer.client import ClientSteps
 from fheaccel.frontend.linear_map import LinearMap
 from fheaccel.frontend.lower import following
 from fheaccel.frontend.lower.affine import Sum, Term

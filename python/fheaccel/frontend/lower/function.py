@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -79,6 +79,22 @@ def write(context: Context, index: int) -> Packed:
     bound = _OVERSHOOT if any(plan.error for plan in chosen) else 1.0
     return Packed(
         nodes, x.layout, units, bound, max(each.error for each in writers), is_certain=True
+    )
+
+
+def on_interval(
+    build: GraphBuilder, x: Packed, plan: Approximation, usual: float
+) -> tuple[int, ...]:
+    """For slots that hold the elements themselves, before and after."""
+    unit, gain = plan.unit, 1 / (plan.radius * plan.room)
+    corners = tuple(replace(c, bend=c.bend * unit, jump=c.jump * unit) for c in plan.corners)
+    whole = replace(plan, corners=corners, series=plan.series * unit)
+    writer = _Writer(whole, FINEST_RELU, usual, 0.0, np.array([0.5]))
+    return tuple(
+        writer.write(
+            build, build.add([build.scale(node, gain)], 1.0, -plan.centre * gain * used), used
+        )
+        for node, used in zip(x.nodes, x.layout.place(1.0), strict=True)
     )
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fheaccel.frontend.linear_map import LinearMap
-from fheaccel.support.arrays import Array, Reals, next_power_of_two
+from fheaccel.support.arrays import Array, next_power_of_two
 from fheaccel.support.caching import cached_property
 
 
@@ -97,9 +97,9 @@ class Layout:
         positions = ciphertext * self.slots + self.tokens * self.row + place
         return replace(Layout.split(positions, self.slots), row=self.row)
 
-    def place(self, values: Array | float, unused: float = 0.0) -> Reals:
+    def place(self, values: Array | float, unused: float = 0.0) -> Array:
         """A row of slots for each ciphertext."""
-        slots = np.full(self.ciphertexts * self.slots, unused)
+        slots = np.full(self.ciphertexts * self.slots, unused, np.result_type(values, 1.0))
         slots[self.positions] = values
         return slots.reshape(self.ciphertexts, self.slots)
 

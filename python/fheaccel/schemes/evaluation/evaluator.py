@@ -222,8 +222,9 @@ class Evaluator(ABC):
         flow, aggregated = self._transform_flows(self.basis_of(x), schedule)
         exact, babies = copy.copy(self), {0: x}
         exact.policy = replace(self.policy, keyswitch=flow.dataflow)
+        is_shared = hoisting == "single" and self.policy.batching
         for source, reached in schedule.hops.items():
-            for batch in [reached] if hoisting == "single" else [[baby] for baby in reached]:
+            for batch in [reached] if is_shared else [[baby] for baby in reached]:
                 turns = [(babies[source], baby - source) for baby in batch]
                 babies |= zip(batch, exact.turn(turns), strict=True)
         level = Level(x.level.bits, x.level.scale * scale)
