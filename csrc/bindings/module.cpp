@@ -90,6 +90,7 @@ void bind_ring(py::module_& m) {
       .def_property_readonly("size", &Poly::size)
       .def("select", &Poly::select)
       .def("to", &Poly::to, WithoutGil())
+      .def("overwrite", &Poly::overwrite, WithoutGil())
       .def("residues", [](const Poly& poly) {
         Array<Word> words({poly.basis().size(), poly.size()});
         Word* data = words.mutable_data();
@@ -116,6 +117,7 @@ void bind_arithmetic(py::module_& m) {
   m.def("sum_products", sum_products, "ring"_a, "basis"_a, "sums"_a, "factor"_a = 1, WithoutGil());
   m.def("sample_uniform", sample_uniform, "ring"_a, "basis"_a, "seed"_a, "stream"_a,
         "lifetime"_a = Lifetime::kConstant, WithoutGil());
+  m.def("overwrite_uniform", overwrite_uniform, WithoutGil());
   m.def("chacha20_block", [](const Seed& seed, Word counter, std::array<Word, 3> nonce) {
     Word block[16];
     chacha20_block(seed, counter, {{nonce[0], nonce[1], nonce[2]}}, block);

@@ -154,6 +154,17 @@ void Poly::download(Word* words) const {
   }
 }
 
+void Poly::overwrite(const Poly& source) const {
+  if (source.log_size_ != log_size_ || source.ring_->primes() != ring_->primes()) {
+    throw std::invalid_argument("the rings differ");
+  }
+  std::vector<Word> words(size());
+  for (int prime : basis_) {
+    source.select({prime}).download(words.data());
+    ring_->kernels()->upload(limb(prime), words.data(), size());
+  }
+}
+
 Word* Poly::limb(int prime) const {
   if (vanishes_at(prime)) throw std::invalid_argument("only a sum can read a vanishing limb");
   const std::shared_ptr<Word>& limb = shared_limb(prime);

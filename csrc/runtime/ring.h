@@ -95,6 +95,9 @@ class Poly {
 
   static Poly upload(RingPtr ring, int log_size, const Basis& basis, const Word* words);
   void download(Word* words) const;
+  // The one exception to limbs that never change: a key's place on a device, which graphs have the
+  // address of, takes another key's words.
+  void overwrite(const Poly& source) const;
   // An input or a key of a trace.
   static Poly given(RingPtr ring, const Basis& basis);
 

@@ -53,6 +53,13 @@ Poly sample_uniform(const RingPtr& ring, const Basis& basis, const Seed& seed, W
   return out;
 }
 
+void overwrite_uniform(const Poly& place, const Seed& seed, Word stream) {
+  place.require(place.ring(), place.ring()->log_n());
+  std::vector<UniformLimb> limbs;
+  for (int prime : place.basis()) limbs.push_back({place.limb(prime), prime, stream});
+  place.ring()->kernels()->run(UniformCall{seed, std::move(limbs)});
+}
+
 Poly sample_small(const RingPtr& ring, const Basis& basis, const Seed& seed,
                   const std::vector<uint64_t>& thresholds) {
   const Replay::Constants at_once;

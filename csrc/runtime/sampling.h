@@ -10,6 +10,9 @@ namespace fheaccel {
 Poly sample_uniform(const RingPtr& ring, const Basis& basis, const Seed& seed, Word stream,
                     Lifetime lifetime);
 
+// The same, over a key's place. See Poly::overwrite.
+void overwrite_uniform(const Poly& place, const Seed& seed, Word stream);
+
 // Small coefficients from a symmetric distribution, given as its cumulative table times 2^64.
 Poly sample_small(const RingPtr& ring, const Basis& basis, const Seed& seed,
                   const std::vector<uint64_t>& thresholds);

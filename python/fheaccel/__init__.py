@@ -16,6 +16,7 @@ from fheaccel.api.spec import Spec
 from fheaccel.api.tracing import streams
 from fheaccel.params.parameters import Params
 from fheaccel.runtime.profiles.profiling import Profile, profile
+from fheaccel.serve.remote import Remote, connect
 from fheaccel.support.errors import FheError, RangeError
 
 __all__ = [
@@ -31,11 +32,13 @@ __all__ = [
     "Program",
     "PublicKey",
     "RangeError",
+    "Remote",
     "SecretKey",
     "Server",
     "Spec",
     "accel",
     "compile",
+    "connect",
     "distributed",
     "dumps",
     "load",

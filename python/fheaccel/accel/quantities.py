@@ -51,7 +51,8 @@ Frequency = Annotated[
     Within(1e3, 1e12),
 ]
 Bits = Annotated[int, Dimension("a number of bits", {"bit": 1})]
-Bytes = Annotated[float, Dimension("a size", _SIZES), Within(1, 1e15)]
+SIZE = Dimension("a size", _SIZES)
+Bytes = Annotated[float, SIZE, Within(1, 1e15)]
 Bandwidth = Annotated[
     float,
     Dimension("a bandwidth", _RATES),

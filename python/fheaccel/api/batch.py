@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -38,6 +38,12 @@ class EncryptedBatch:
 
     def answered(self, results: Sequence[Ports]) -> EncryptedBatch:
         return replace(self, samples=tuple(results), is_result=True)
+
+    def split(self, runs: int, per_run: int) -> Iterator[EncryptedBatch]:
+        """Into batches of at most so many runs."""
+        for first in range(0, len(self.samples), runs):
+            count = self.count and min(self.count - first * per_run, runs * per_run)
+            yield replace(self, samples=self.samples[first : first + runs], count=count)
 
     def require(self, program_id: str, is_result: bool, forms: Forms, per_run: int) -> None:
         name = f"the batch{origins.cite(self)}"

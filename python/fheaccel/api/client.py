@@ -40,8 +40,8 @@ class Client:
         require_type(spec, Spec, "the argument of Client (program.spec)")
         whose = f"the program{origins.cite(spec)}"
         cure = (
-            "compile it without params, or for a test pass insecure=True to Client, or "
-            "--insecure to keygen"
+            "compile it without params, or for a test pass insecure=True to Client or connect, or "
+            "--insecure to keygen or query"
         )
         consent.require_secure(spec.params, insecure, whose, cure)
         consent.require_safe_keys(spec.keys, spec.params, whose)
@@ -156,11 +156,8 @@ class Client:
         return flooding.covered(slots, deviation, self.key.secret) if deviation else slots
 
     def require_room(self, count: int) -> None:
-        spec, params = self.spec, self.spec.params
-        levels = (params.levels[index] for port in spec.input_levels for index in port)
-        limbs = sum(2 * len(params.chain.basis(level.bits)) for level in levels)
-        shared = spec.width * spec.copies
-        needed = -(-count // shared) * limbs * 4 << params.log_n
+        shared = self.spec.width * self.spec.copies
+        needed = -(-count // shared) * self.spec.run_bytes
         if needed > (room := backends.host_memory(_MEMORY_SHARE)):
             raise DeviceError(
                 f"{count:,} samples would take {backends.format_bytes(needed)} encrypted, at "

@@ -19,6 +19,10 @@ def note(obj: _T, path: Path | None) -> _T:
     return obj
 
 
+def forget(obj: Any) -> None:
+    _paths.pop(obj, None)
+
+
 def of(obj: Any) -> Path | None:
     return next((path for known, path in [*_paths.items()] if known is obj), None)
 

@@ -27,6 +27,7 @@ from fheaccel.runtime.replays import Bytes, Replay, is_profiled
 from fheaccel.runtime.runner import SEGMENTS, Runner
 from fheaccel.runtime.snapshot import Snapshot
 from fheaccel.schemes.evaluation.evaluator import Value
+from fheaccel.schemes.evaluation.switching import HeldKeys
 from fheaccel.support.digest import digest
 from fheaccel.support.errors import MismatchError
 from fheaccel.support.interface import interface
@@ -88,6 +89,7 @@ class Server(Engine):
         ledger = program.needs(policy, groups).ledger
         shares = [ledger.keys_of(member) for member in range(peers.size // groups)] * groups
         super().__init__(ev := startup.evaluator(seat, shares), peers, startup.label)
+        self.shares, self.spare_bytes = shares, spare
         budget = allot(ev, program.needs(policy, groups), member, seat.room, spare)
         peers.together(call, ev.switcher.load_keys)
         self.use_graphs(budget if all(peers.gather(call, budget is not None)) else None, groups)
@@ -158,6 +160,15 @@ class Server(Engine):
         progress(1.0, "done")
         return inputs.answered(list(map(self._program.reply, state.results)))
 
+    def change_keys(self, label: EvaluationKeys, held: HeldKeys) -> None:
+        """To another client's. The weights stay, and if memory is not short the graphs do."""
+        switcher = self.evaluator.switcher
+        for runner in () if switcher.has_fixed_places else self.runners:
+            runner.forget()
+        self.label = replace(label, secret_id="")  # After a failure, the keys are nobody's.
+        self.peers.together("a Server", lambda: switcher.change_keys(held))
+        self.label = label
+
     def use_graphs(self, budget: Bytes | None, groups: int = 1) -> None:
         """Without a budget, the program runs call by call."""
         ev, peers, program = self.evaluator, self.peers, self._program
@@ -209,8 +220,14 @@ def _numbered(placement: Placement, sample: Ports) -> Iterable[tuple[int, Value]
 
 
 def check_inputs(inputs: EncryptedBatch, program: Program, keys: EvaluationKeys) -> None:
+    check_forms(inputs, program)
+    require_same_secret(inputs, keys, "the inputs and the server's keys")
+
+
+def check_forms(inputs: EncryptedBatch, program: Program) -> None:
     placement, levels = program.placement, program.params.levels
     steps = ([placement.steps[i] for i in port] for port in placement.inputs)
     forms = [[(levels[step.level], step.node.slots) for step in port] for port in steps]
     inputs.require(program.program_id, False, forms, placement.samples)
-    require_same_secret(inputs, keys, "the inputs and the server's keys")
+    if inputs.params != program.params:
+        raise MismatchError("the inputs have other parameters than their program; make them again")

@@ -61,6 +61,13 @@ class Spec:
     def argument_shapes(self) -> list[tuple[int, ...]]:
         return [x.shape for x in (self.preparation.arguments if self.preparation else self.inputs)]
 
+    @property
+    def run_bytes(self) -> int:
+        """Of the encrypted inputs of one run, in memory."""
+        params = self.params
+        levels = (params.levels[index] for port in self.input_levels for index in port)
+        return sum(2 * len(params.chain.basis(level.bits)) for level in levels) * 4 << params.log_n
+
     def pack(
         self, inputs: Sequence[Any], check_count: Callable[[int], None] = lambda _: None
     ) -> tuple[list[Array], int | None]:

@@ -81,20 +81,24 @@ class Startup:
 
     def evaluator(self, seat: seating.Seat, shares: Sequence[keys.KeyPlan]) -> EncryptedEvaluator:
         """`shares` has each rank's keys."""
-        peers, own, params = self.peers, self._keys, self.label.params
-        plan = keys.merged(item for share in shares for item in share.items())
-        peers.together(self._call, lambda: own.require(plan) if own else None)
+        peers, params = self.peers, self.label.params
         ring = peers.together(
             self._call,
             lambda: backends.make_ring(params.chain, seat.device, seat.threads, self._kernels),
         )
+        held = self.own_share(shares)
+        with peers.in_step():
+            switcher = Switcher(ring, held, seating.link(peers, ring))
+        return EncryptedEvaluator(params, switcher, self.policy)
+
+    def own_share(self, shares: Sequence[keys.KeyPlan]) -> dict[str, keys.SwitchKey]:
+        peers, own = self.peers, self._keys
+        plan = keys.merged(item for share in shares for item in share.items())
+        peers.together(self._call, lambda: own.require(plan) if own else None)
         lacking = [r for r, none in enumerate(peers.gather(self._call, own is None)) if none]
         with peers.in_step():
             if own is None:
-                host = backends.host_ring(params.chain)
-                held = scatter.receive(peers, host, [*plan], shares[peers.rank])
-            else:
-                receivers = lacking if peers.rank == 0 else []
-                held = scatter.share_out(peers, own.supply(plan), shares, receivers)
-            switcher = Switcher(ring, held, seating.link(peers, ring))
-        return EncryptedEvaluator(params, switcher, self.policy)
+                host = backends.host_ring(self.label.params.chain)
+                return scatter.receive(peers, host, [*plan], shares[peers.rank])
+            receivers = lacking if peers.rank == 0 else []
+            return scatter.share_out(peers, own.supply(plan), shares, receivers)

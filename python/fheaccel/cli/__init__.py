@@ -16,8 +16,10 @@ from fheaccel.cli import (
     lola,
     lookup,
     project,
+    query,
     resnet,
     running,
+    serve,
     server,
     training,
     tune,
@@ -36,6 +38,8 @@ app.command()(client.keygen)
 app.command()(client.encrypt)
 app.command("eval")(server.evaluate)
 app.command()(client.decrypt)
+app.command()(serve.serve)
+app.command()(query.query)
 app.command()(inspection.inspect)
 app.command()(project.project)
 app.command()(calibrate.calibrate)

@@ -3,23 +3,23 @@
 from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 import typer
 
 from fheaccel import Client, EncryptedBatch, EvaluationKeys, Spec
 from fheaccel.api.legend import Texts
-from fheaccel.cli import reading, stored
+from fheaccel.cli import reading, results, stored
 from fheaccel.cli.common import JsonOption
-from fheaccel.cli.output import lines_of, show, show_json, tell
+from fheaccel.cli.output import tell
 from fheaccel.cli.progress import progress_bar
 from fheaccel.cli.stored import ForceOption, check_output, destination, load_as, named, store
 from fheaccel.pipelines.inputs import read_inputs
-from fheaccel.pipelines.labels import as_record, as_text
-from fheaccel.support.arrays import Array
-from fheaccel.support.errors import InputError, RangeError
-from fheaccel.support.paths import replacing, stored_kind
+from fheaccel.support.errors import InputError
+from fheaccel.support.paths import stored_kind
 
 _Secret = Annotated[Path, typer.Argument(help="From `fheaccel keygen`.", show_default=False)]
+InsecureOption = Annotated[
+    bool, typer.Option("--insecure", help="Accept a spec below 128-bit security, for tests.")
+]
 
 
 def keygen(
@@ -36,9 +36,7 @@ def keygen(
             "--out", "-o", metavar="NAME", help="For NAME.secret and NAME.keys, or their folder."
         ),
     ] = None,
-    insecure: Annotated[
-        bool, typer.Option("--insecure", help="Accept a spec below 128-bit security, for tests.")
-    ] = False,
+    insecure: InsecureOption = False,
     force: ForceOption = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -124,66 +122,13 @@ def decrypt(
         list[Path],
         typer.Argument(metavar="RESULT...", help="From `fheaccel eval`.", show_default=False),
     ],
-    out: Annotated[
-        Path | None,
-        typer.Option(
-            "--out", "-o", metavar="FILE", help="Also save the values: .npy, or .npz for several."
-        ),
-    ] = None,
-    flood: Annotated[
-        float | None,
-        typer.Option(
-            metavar="DEVIATION", help="Add noise this wide, to results that the server may see."
-        ),
-    ] = None,
+    out: results.OutOption = None,
+    flood: results.FloodOption = None,
     force: ForceOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Client: decrypt results, in the order in which their inputs were given."""
-    client, rows, faults = load_as(Client, secret), [], []
-    if out:
-        suffix = ".npz" if len(client.spec.outputs) > 1 else ".npy"
-        if out.suffix.lower() != suffix:
-            raise InputError(f"this program's results are saved as {suffix}; rename {out}")
-        check_output(out, None, force, [secret, *files])
-    for path in files:
-        batch = load_as(EncryptedBatch, path)
-        try:
-            outputs = client.decrypt(batch, flood=flood)
-        except RangeError as error:
-            outputs = error.results
-            faults.append(f"in {path}, {error}")
-        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-        ports = zip(outputs, client.spec.outputs, strict=True)
-        by_sample = (np.moveaxis(x, port.batch_axis, 0) for x, port in ports)
-        samples = zip(*by_sample, strict=True) if batch.count else [outputs]
-        rows += [(path, index, sample) for index, sample in enumerate(samples)]
-    sound = [row for row in rows if not np.isnan(row[2][0]).any()]
-    if out and sound:
-        by_output = zip(*(row[2] for row in rows), strict=True)
-        _save_arrays([np.stack(each) for each in by_output], out, force)
-    if sound:
-        _show_results(sound, client.spec.legend.labels, as_json)
-    if faults:
-        raise RangeError("\n".join(faults))
-
-
-def _show_results(
-    rows: list[tuple[Path, int, tuple[Array, ...]]], labels: tuple[str, ...], as_json: bool
-) -> None:
-    if as_json:
-        described = ({"file": str(path), "sample": i} | as_record(x, labels) for path, i, x in rows)
-        show_json({"results": list(described)})
-        return
-    for path, index, sample in rows:
-        text = as_text(sample, labels)
-        first, *rest = [text] if labels else lines_of(text)
-        show(f"{path}, sample {index}: {first}", *rest)
-
-
-def _save_arrays(arrays: list[Array], path: Path, force: bool) -> None:
-    with replacing(path, force=force) as file:
-        if arrays[1:]:
-            np.savez(file, *arrays)
-        else:
-            np.save(file, arrays[0])
+    client = load_as(Client, secret)
+    results.check_destination(client, out, force, [secret, *files])
+    batches = ((path, load_as(EncryptedBatch, path)) for path in files)
+    results.present(client, batches, out, flood, force, as_json)

@@ -52,6 +52,12 @@ class Job:
     def on_rank_0(self, step: Callable[[], _T]) -> _T | None:
         return self.group.peers.together("run", step if self.group.rank == 0 else lambda: None)
 
+    def suit_keys_for(self, ranks: int | None) -> None:
+        """Rank 0 says how many ranks the keys were made for."""
+        made_for = self.group.peers.gather("run", ranks)[0]
+        if self.keyswitch == dataflows.AUTO and self.group.size not in (1, made_for):
+            self.keyswitch = dataflows.INPUT_BROADCAST  # It needs no keys of its own.
+
     def run(self, program: Program, inputs: Any, checkpoint: Checkpoint | None = None) -> Outcome:
         """On rank 0, while the others `assist`."""
         recall = checkpoint.recall if checkpoint else lambda _, make: make()

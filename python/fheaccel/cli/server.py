@@ -19,7 +19,7 @@ from fheaccel.cli.output import show, show_json, tell
 from fheaccel.cli.progress import progress_bar
 from fheaccel.cli.stored import ForceOption, check_output, destination, load_as, named, store
 from fheaccel.devices.backends import DEFAULT_KERNELS
-from fheaccel.devices.dataflows import AUTO, INPUT_BROADCAST
+from fheaccel.devices.dataflows import AUTO
 from fheaccel.support.errors import FileError
 
 
@@ -70,9 +70,7 @@ def evaluate(
     if profile_path:
         sources = [program, keys, *inputs]
         job.on_rank_0(partial(check_output, profile_path, Profile.__name__, force, sources))
-    made_for = job.group.peers.gather("run", task and task.keys.ranks)[0]
-    if keyswitch == AUTO and job.group.size not in (1, made_for):
-        job.keyswitch = INPUT_BROADCAST  # It needs no keys of its own.
+    job.suit_keys_for(task.keys.ranks if task else None)
     start = time.perf_counter()
     server = job.server(task.program, task.keys) if task else job.server(None, None)
     key_seconds = time.perf_counter() - start

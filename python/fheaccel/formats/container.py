@@ -187,6 +187,10 @@ class Reader:
         except _MALFORMED:
             raise self.damaged("its header is malformed") from None
 
+    def __len__(self) -> int:
+        """Its tensors."""
+        return len(self._entries)
+
     def layout(self, name: str) -> tuple[str, tuple[int, ...]]:
         entry = self._entries[name]
         return _DTYPES[entry["dtype"]], tuple(entry["shape"])

@@ -63,5 +63,13 @@ class FileError(FheError):
     """A file that cannot be read or written."""
 
 
+class ServiceError(FheError):
+    """A request that a service refused. `status` is HTTP's, or None if there was no answer."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 class RankError(FheError):
     """Another rank that has died, failed or not arrived."""

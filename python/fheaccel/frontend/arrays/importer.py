@@ -109,9 +109,8 @@ class _View(ArrayLike):
             return self._affine([(self.layer, linear)], 0.0, (*stack, m, n), "matmul")
         if min(m, n, k) == 1:
             return super().contracted(other)
-        inputs = [
-            np.broadcast_to(x, (*stack, rows, k))._whole() for x, rows in ((left, m), (right, n))
-        ]
+        sides: list[Any] = [np.broadcast_to(x, (*stack, r, k)) for x, r in ((left, m), (right, n))]
+        inputs = [x._whole() for x in sides]
         return self._layer(
             ir.Contract((math.prod(stack), m, n, k)), inputs, (*stack, m, n), "matmul"
         )

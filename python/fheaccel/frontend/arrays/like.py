@@ -133,7 +133,7 @@ class ArrayLike(ABC):
         return self.plus(-self.operand(other))
 
     def __rsub__(self, other: Any) -> Self:
-        return -self + other
+        return (-self).plus(self.operand(other))
 
     def __truediv__(self, other: Any) -> Self:
         self._require_fractions("divided")
@@ -145,7 +145,7 @@ class ArrayLike(ABC):
 
     def __rtruediv__(self, other: Any) -> Self:
         self._require_fractions("divided")
-        return self.function(np.reciprocal, "1 / x") * other
+        return self.function(np.reciprocal, "1 / x").times(self.operand(other))
 
     def __pow__(self, exponent: Any) -> Self:
         if isinstance(exponent, ArrayLike) or (power := as_numbers(exponent, "an exponent")).ndim:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from fheaccel import _native as native
@@ -28,6 +29,14 @@ _DATAFLOWS = {
 }
 
 
+@dataclass
+class HeldKeys:
+    """One client's, on one rank."""
+
+    stored: dict[str, keys.SwitchKey]
+    expanded: dict[str, dict[int, tuple[Poly, Poly]]] = field(default_factory=dict)
+
+
 class Switcher:
     def __init__(
         self,
@@ -38,9 +47,13 @@ class Switcher:
         self.ring, self.link = ring, link
         self.rank = link.rank if link else 0
         self.residency: Mapping[str, Residence] = {}  # Of the keys that are not kept whole.
-        self._stored = dict(switch_keys)
-        self._shapes = {name: key.shape for name, key in self._stored.items()}
+        self._stored, self._shapes = dict(switch_keys), {n: k.shape for n, k in switch_keys.items()}
         self._expanded: dict[str, dict[int, tuple[Poly, Poly]]] = {}
+
+    @property
+    def has_fixed_places(self) -> bool:
+        """Whether graphs stay valid when the keys change. Those that expand a key hold its seed."""
+        return self.ring.device != "cpu" and not self.residency
 
     @property
     def key_bytes(self) -> int:
@@ -56,6 +69,21 @@ class Switcher:
                 self._stored[name] = key.detached(self.ring)
         away = {n: self._stored[n] for n, r in self.residency.items() if r is Residence.AWAY}
         self._stored.update(streamed(self.ring, away, self.link.size if self.link else 1))
+
+    def change_keys(self, held: HeldKeys) -> None:
+        """To others of the same shapes. `held` keeps what makes the next change to them quick."""
+        if self.has_fixed_places:
+            self.ring.synchronize()
+            for name, places in self._expanded.items():
+                key = held.stored[name] = held.stored[name].detached()
+                for digit, (body, uniform) in places.items():
+                    body.overwrite(key.body(digit, key.shape.basis))
+                    native.overwrite_uniform(uniform, key.seed, digit)
+            return
+        is_on_host = self.ring.device == "cpu"
+        self._stored = held.stored if is_on_host else dict(held.stored)
+        self._expanded = held.expanded if is_on_host else {}
+        self.load_keys()
 
     def can_leave(self, name: str) -> bool:
         """Whether a key would take none of the device's memory where it is now."""

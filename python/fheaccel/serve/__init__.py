@@ -1,0 +1,1 @@
+"""A program behind HTTP, and its clients."""
