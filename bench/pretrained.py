@@ -81,7 +81,7 @@ def _sentences(name: str) -> Case:
 
 def _questions(name: str) -> Case:
     encoder = _encoder(name, "AutoModelForQuestionAnswering")
-    lines = bert.calibration_lines()
+    lines = hub.calibration_texts()
     sized = partial(encoder.tokenizer, padding="max_length", max_length=64, truncation=True)
     pairs = sized([f"What of {x[-20:]}?" for x in lines], lines[::-1], return_tensors="np")
     general = encoder.calibration_batch(64)

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fheaccel.api.legend import Texts
 from fheaccel.models import hub
 from fheaccel.pipelines.tokens import checked_texts, padded
 from fheaccel.support.arrays import Array
@@ -20,8 +17,6 @@ DEFAULT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MOST_TOKENS = 512
 
 _USUAL_TOKENS = (32, 64, 128, 256, MOST_TOKENS)
-_CALIBRATION_TEXT = Path(__file__).parent / "assets" / "calibration.txt"
-_MOST_OWN_TEXTS = 512
 _RANDOM_TEXTS = 8
 
 
@@ -33,29 +28,23 @@ class Encoder:
     @staticmethod
     def load(name: str) -> Encoder:
         """With its sequence-classification head if it has one, and otherwise bare."""
-        library = hub.library()
-        try:
-            config = library.AutoConfig.from_pretrained(name)
-            kinds = config.architectures or []
-            is_encoder = type(config) in library.MODEL_FOR_MASKED_LM_MAPPING
-            if not is_encoder or config.is_encoder_decoder or getattr(config, "is_decoder", False):
-                raise CompileError(
-                    f"{name} is a {config.model_type} model; only text encoders such as BERT, "
-                    "DistilBERT and RoBERTa are supported"
-                )
-            classifies = any(kind.endswith("ForSequenceClassification") for kind in kinds)
-            auto = library.AutoModelForSequenceClassification if classifies else library.AutoModel
-            tokenizer = library.AutoTokenizer.from_pretrained(name, padding_side="right")
-            if len(tokenizer) <= len(tokenizer.all_special_ids):
-                raise OSError("it has no tokenizer; save one beside it")
+        library, config = hub.library(), hub.config(name)
+        is_encoder = type(config) in library.MODEL_FOR_MASKED_LM_MAPPING
+        if not is_encoder or config.is_encoder_decoder or getattr(config, "is_decoder", False):
+            raise CompileError(
+                f"{name} is a {config.model_type} model; give a text encoder such as BERT, "
+                "DistilBERT or RoBERTa, or for a language model use `fheaccel run gpt2`"
+            )
+        classifies = any(
+            x.endswith("ForSequenceClassification") for x in config.architectures or ()
+        )
+        auto = library.AutoModelForSequenceClassification if classifies else library.AutoModel
+        tokenizer = hub.tokenizer(name)
+        with hub.loading(name):
             model = auto.from_pretrained(name).float().eval()
-            if not classifies and hasattr(model, "pooler"):
-                model.pooler = None  # Only the hidden states are wanted.
-            return Encoder(model, tokenizer)
-        except CompileError:
-            raise
-        except Exception as error:
-            raise hub.load_error(name, error) from error
+        if not classifies and hasattr(model, "pooler"):
+            model.pooler = None  # Only the hidden states are wanted.
+        return Encoder(model, tokenizer)
 
     @property
     def labels(self) -> list[str] | None:
@@ -80,25 +69,12 @@ class Encoder:
             raise InputError(f"a text has {longest} tokens, and the program takes {tokens}; {cure}")
         return self._padded(ids, tokens)
 
-    def texts(self) -> Texts:
-        """The tokenizer, for a client that has only the tokenizers package."""
-        if not hasattr(self.tokenizer, "backend_tokenizer"):
-            raise CompileError(
-                "the model's tokenizer runs only in Python; give a model with a tokenizer.json"
-            )
-        stored = self.tokenizer.backend_tokenizer.to_str().encode()
-        return Texts(np.frombuffer(stored, np.uint8))
-
     def calibration_batch(self, tokens: int, own: Sequence[str] = ()) -> dict[str, Array]:
         """The same on every call, so the ranges found with it reveal nothing about an input.
 
-        It has the shipped lines, runs of them that fill all the tokens, random tokens, and evenly
-        spaced ones of the user's own texts.
+        It has the shipped texts, the user's own, and random tokens.
         """
-        lines = calibration_lines()
-        runs = [" ".join(lines[first : first + 12]) for first in range(0, len(lines), 12)]
-        sample = itertools.islice(own, 0, None, -(-len(own) // _MOST_OWN_TEXTS) or 1)
-        ids = self._ids(["", *lines, *runs, *sample], truncation=True, max_length=tokens)
+        ids = self._ids(["", *hub.calibration_texts(own)], truncation=True, max_length=tokens)
         random, marks = np.random.default_rng(0), ids[0]
         ordinary = np.setdiff1d(range(len(self.tokenizer)), self.tokenizer.all_special_ids)
         for length in np.linspace(0, max(tokens - 2, 0), _RANDOM_TEXTS + 1, dtype=int)[1:]:
@@ -118,10 +94,6 @@ class Encoder:
 
     def _padded(self, ids: Sequence[Sequence[int]], tokens: int) -> dict[str, Array]:
         return padded(ids, tokens, self.tokenizer.pad_token_id or 0)
-
-
-def calibration_lines() -> list[str]:
-    return _CALIBRATION_TEXT.read_text(encoding="utf-8").splitlines()
 
 
 def least_cosine(ours: Array, theirs: Array) -> float:

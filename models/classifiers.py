@@ -36,10 +36,8 @@ def load(name: str) -> Classifier:
         return Classifier(model, as_imagenet(SIDE), hub.labels(model))
     if is_timm := _is_timm(_config(name)):
         require_packages("timm", "timm")
-    try:
+    with hub.loading(name):
         return _from_timm(name) if is_timm else _from_transformers(name)
-    except Exception as error:
-        raise hub.load_error(name, error) from error
 
 
 def pictures_of(name: str) -> Pictures:
@@ -57,10 +55,8 @@ def pictures_of(name: str) -> Pictures:
 
 
 def _config(name: str) -> dict[str, Any]:
-    try:
+    with hub.loading(name):
         return dict(hub.library().PretrainedConfig.get_config_dict(name)[0])
-    except Exception as error:
-        raise hub.load_error(name, error) from error
 
 
 def _is_timm(config: dict[str, Any]) -> bool:

@@ -33,12 +33,10 @@ def load(name: str) -> Any:
     """One of REPOSITORIES, as a `transformers.ResNetForImageClassification`."""
     library = hub.library()
     repository = REPOSITORIES[name]
-    try:
+    with hub.loading(repository):
         if name == "resnet18":
             return _resnet18(library, repository).eval()
         return library.ResNetForImageClassification.from_pretrained(repository).eval()
-    except Exception as error:
-        raise hub.load_error(repository, error) from error
 
 
 def calibration_images(side: int = SIDE) -> NDArray[np.uint8]:

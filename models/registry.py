@@ -8,10 +8,11 @@ from functools import partial
 
 from fheaccel.accel import workloads
 from fheaccel.accel.chip import Chip
-from fheaccel.api.compiling import MOST_SLOTS, from_graph
+from fheaccel.api.compiling import MOST_SLOTS, compile, from_graph
 from fheaccel.api.program import Program
 from fheaccel.graph.ops import Graph
 from fheaccel.models import bert as encoders
+from fheaccel.models import gpt
 from fheaccel.models.lola import encrypted_weights
 from fheaccel.models.lookup import Layout
 from fheaccel.models.training import descent, mlp, regression
@@ -50,6 +51,13 @@ def bert() -> Program:
     return _compiled(encoder.model, encoder.calibration_batch(128))
 
 
+def gpt2() -> Program:
+    """At a context of 128, as `compile` gives it."""
+    require_packages("models", "torch", "transformers")
+    decoder = gpt.Decoder.load("openai-community/gpt2")
+    return compile(decoder.model, decoder.calibration_batch(128))
+
+
 def lookup() -> Program:
     """One query in F1's ring, among 64 ciphertexts of keys of 32 bytes. Its paper gives no size."""
     layout = Layout.of({"k" * 32: ""}, log_n=14, insecure=True)
@@ -70,6 +78,7 @@ BY_NAME: dict[str, Callable[[], Program]] = {
     "resnet18": partial(_imagenet, "resnet18"),
     "resnet50": partial(_imagenet, "resnet50"),
     "bert": bert,
+    "gpt2": gpt2,
     "lookup": lookup,
 }
 

@@ -17,6 +17,15 @@ from fheaccel.support.interface import interface
 Forms: TypeAlias = Sequence[Sequence[tuple[Level, int]]]
 
 
+@dataclass(frozen=True)
+class Cursor:
+    """Where a batch stands in a generation."""
+
+    conversation: str
+    step: int  # The prompt's is 0.
+    is_last: bool
+
+
 @interface("params")
 @dataclass(frozen=True, eq=False, repr=False)
 class EncryptedBatch:
@@ -28,6 +37,7 @@ class EncryptedBatch:
     samples: tuple[Ports, ...]  # For each run of the program, which may take several.
     is_result: bool
     count: int | None  # None for one sample without a batch dimension.
+    cursor: Cursor | None = None
 
     def __len__(self) -> int:
         return self.count or 1

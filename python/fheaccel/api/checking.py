@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fheaccel.api.program import Program
+from fheaccel.api.verdict import Verdict
 from fheaccel.graph import operations, ops
 from fheaccel.graph.source import Source, Tuning, outlier
 from fheaccel.params.parameters import SCALE_BITS
@@ -175,6 +176,8 @@ class _Search:
         verdict, _ = program.judge(inputs, is_noisy)
         undecided = self._source.compares and verdict.unsound.mean() <= _MOST_UNDECIDED
         found = self._errors(verdict.values, self._source.results(rows))
+        if program.step:
+            found, verdict = self._with_a_step(program.step, rows, verdict, found, is_noisy)
         errors = [np.where(verdict.unsound, 0.0 if undecided else np.inf, x) for x in found]
         shares = [
             np.where(np.isinf(x), x, x / min(bound, 1e300))
@@ -182,6 +185,19 @@ class _Search:
         ]
         strained = self._strained(program, is_noisy) if affordable >= 2 * _STRAINED_ROWS else 0.0
         return _Trial(program, rows, errors, np.max(shares, axis=0), verdict.place, strained)
+
+    def _with_a_step(
+        self, step: Program, rows: Array, prompt: Verdict, errors: list[Array], is_noisy: bool
+    ) -> tuple[list[Array], Verdict]:
+        """Each text that has room goes on by a token, and answers for that step too."""
+        continued = self._source.continued(rows)
+        assert continued and prompt.state is not None
+        going, inputs, exact = continued
+        verdict, _ = step.judge(inputs, is_noisy, prompt.state[:, going])
+        worst, unsound = errors[0].copy(), prompt.unsound.copy()
+        worst[going] = np.maximum(worst[going], self._errors(verdict.values, [exact])[0])
+        unsound[going] |= verdict.unsound
+        return [worst], replace(prompt, unsound=unsound, place=prompt.place or verdict.place)
 
     def _strained(self, program: Program, is_noisy: bool) -> float:
         if not (strained := self._source.strained(_STRAINED_ROWS)):

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import secrets
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from fheaccel.api import origins
-from fheaccel.api.batch import EncryptedBatch
+from fheaccel.api import generation, origins
+from fheaccel.api.batch import Cursor, EncryptedBatch
+from fheaccel.api.engine import Engine
 from fheaccel.api.keyset import EvaluationKeys, require_same_secret
 from fheaccel.api.secret import SecretKey
 from fheaccel.api.spec import Spec
 from fheaccel.api.values import Progress, check_progress, no_progress, require_type
 from fheaccel.circuits import witnesses
 from fheaccel.devices import backends
+from fheaccel.graph.ops import Port
 from fheaccel.passes import transit
 from fheaccel.rlwe import consent, flooding, keys
 from fheaccel.schemes.evaluation.evaluator import Value
 from fheaccel.support.arrays import Array, centred
-from fheaccel.support.errors import DeviceError
+from fheaccel.support.errors import DeviceError, FheError, InputError, RangeError
 from fheaccel.support.interface import interface
 from fheaccel.support.shortage import survives_shortage
 from fheaccel.support.wiping import wiping
@@ -28,7 +33,7 @@ from fheaccel.support.wiping import wiping
 _MEMORY_SHARE = 0.5  # Of the machine's, for one batch of inputs.
 
 
-@interface("decrypt encrypt evaluation_keys spec")
+@interface("decrypt encrypt evaluation_keys generate spec")
 @survives_shortage
 class Client:
     """A fresh secret key for the program that `spec` describes.
@@ -87,7 +92,70 @@ class Client:
 
     def encrypt(self, *inputs: Any) -> EncryptedBatch:
         """Arrays or tensors shaped like the calibration data, with any batch size."""
-        spec = self.spec
+        return self._encrypted(self.spec, inputs)
+
+    def generate(
+        self,
+        server: Callable[..., EncryptedBatch],
+        prompt: Any,
+        max_new_tokens: int = 8,
+        *,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        seed: int | None = None,
+        stop: Collection[int] = (),
+        on_token: Callable[[int], object] | None = None,
+        progress: Progress | None = None,
+    ) -> list[int]:
+        """Continues a text with a causal language model. The server learns the number of steps.
+
+        Args:
+            server: A `Server` with this client's keys, or a `Remote`.
+            prompt: One text's token ids, or a tokenizer's batch of one text.
+            max_new_tokens: The most to generate. With the prompt, they must fit the context: the
+                length of the calibration's texts.
+            temperature: 0 takes the likeliest token. Above that, tokens are sampled.
+            top_k: If given, only so many of the likeliest are sampled.
+            seed: For sampling.
+            stop: Ids that end the text, and are its last.
+            on_token: Called with each new id as it comes.
+            progress: As for the server, in each step.
+
+        Returns:
+            The new ids. An error or an interrupt has those so far as its `tokens`.
+
+        Raises:
+            RangeError: If the text left the ranges that the program was compiled for.
+            FheError: If the program is no language model, or the text would not fit its context.
+        """
+        if not callable(server):
+            raise InputError("the first argument of generate must be a Server, or from connect")
+        check_progress(progress)
+        choose = generation.Chooser(temperature, top_k, seed)
+        text = generation.Text(self.spec, prompt, max_new_tokens, stop)
+        conversation, options = secrets.token_hex(16), {"progress": progress} if progress else {}
+
+        def ask(step: int, inputs: Sequence[Any]) -> EncryptedBatch:
+            batch = self._encrypted(
+                self.spec.step if step and self.spec.step else self.spec, inputs
+            )
+            cursor = Cursor(conversation, step, step == text.count - 1)
+            return server(replace(batch, cursor=cursor), **options)
+
+        def evaluate(step: int, inputs: Sequence[Any]) -> Array:
+            results = ask(step, inputs)
+            try:
+                return np.asarray(self.decrypt(results))
+            except RangeError:
+                # To stop here would tell another party's server that a decryption has failed.
+                for later in () if isinstance(server, Engine) else range(step + 1, text.count):
+                    with suppress(FheError):
+                        ask(later, text.inputs(later))
+                raise
+
+        return text.continued(evaluate, choose, on_token)
+
+    def _encrypted(self, spec: Spec, inputs: Sequence[Any]) -> EncryptedBatch:
         packed, count = spec.pack(inputs, self.require_room)
         samples = tuple(
             [
@@ -117,15 +185,14 @@ class Client:
             RangeError: If any sample left the ranges that the program was compiled for.
             FheError: If the results are of another client or program.
         """
-        spec, level = self.spec, transit.result_level(self.spec.params)
+        spec = self.spec.of(getattr(results, "program_id", ""))
+        level = transit.result_level(spec.params)
         deviations = [
             self.key.deviation(level, port.slots * spec.width, stated)
             for port, stated in zip(spec.outputs, spec.deviations, strict=True)
         ]
-        in_units = (
-            abs(port.unit) * each for port, each in zip(spec.outputs, deviations, strict=True)
-        )
-        flooding.check(flood, spec.params, max(in_units))
+        if flood is not None:
+            flooding.check(flood, spec.params, max(map(_in_units, spec.outputs, deviations)))
         require_type(results, EncryptedBatch, "the argument of decrypt")
         forms = [
             [(level, port.slots * spec.width)] * len(port.nodes) * spec.copies
@@ -167,3 +234,12 @@ class Client:
 
     def encrypt_slots(self, slots: Array, index: int, stride: int) -> Value:
         return self.key.encrypt_slots(slots, self.spec.params.levels[index], stride)
+
+
+def _in_units(port: Port, deviation: float) -> float:
+    """A table shows each slot's noise in many results, whose floods would average out."""
+    return (
+        abs(port.unit)
+        * deviation
+        * (1.0 if port.table is None else float(np.linalg.norm(port.table)))
+    )

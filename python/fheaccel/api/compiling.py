@@ -60,7 +60,7 @@ def compile(
     if machine is not None:
         require_type(machine, Machine, "machine (fheaccel.accel.machine)")
     columns = Columns.of(calibration)
-    source = _source(model, calibration, params)
+    source = _source(model, calibration, params, int(batch))
     build = partial(from_graph, params=params, batch=int(batch), ranks=ranks, machine=machine)
     if params and params.plain_modulus:
         program = replace(build(source.graph(Tuning())), max_error=0.0)
@@ -71,7 +71,7 @@ def compile(
     return program
 
 
-def _source(model: Any, calibration: Any, params: Params | None) -> Source:
+def _source(model: Any, calibration: Any, params: Params | None, batch: int) -> Source:
     max_slots = params.slots if params else MOST_SLOTS
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
@@ -82,7 +82,9 @@ def _source(model: Any, calibration: Any, params: Params | None) -> Source:
             )
         from fheaccel.frontend.modules import calibrated  # Only here, since it needs PyTorch.
 
-        return calibrated(model, calibration, max_slots)
+        # A conversation has one text, and no end to its depth.
+        may_generate = batch == 1 and (params is None or params.bootstrap)
+        return calibrated(model, calibration, max_slots, may_generate)
     if not callable(model):
         raise CompileError(f"cannot compile {type(model).__name__}; give a module or a function")
     return functions.source(model, calibration, max_slots, params)
@@ -101,13 +103,18 @@ def from_graph(
     if ranks > 1:
         device = "cuda" if any(not gpu.problem for gpu in native.cuda_status().devices) else "cpu"
         policy = Policy(ranks, machine=machine or machines.usual(device))
+    step = None
+    if graph.step:
+        params = params or planning.shared_params(graph, graph.step)
+        step = from_graph(graph.step, params, batch, ranks, is_guarded, machine)
     params, placement = planning.plan(graph, params, batch, policy, is_guarded)
     placement = transit.thin_inputs(placement, params)
     # By its contents, so that ranks which each compile the model have the same program.
     program_id = digest([params, graph.inputs, graph.outputs, graph.preparation, placement])
+    program_id = digest([program_id, step.program_id]) if step else program_id
     runs = -(-batch // placement.samples)
     program = Program(params, program_id, graph, placement, runs, ranks)
-    program = replace(program, is_guarded=is_guarded, machine=policy.machine)
+    program = replace(program, is_guarded=is_guarded, machine=policy.machine, step=step)
     if params.plain_modulus:
         program.needs()  # This follows the noise, and so raises if the budget would not last.
     return program

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from fheaccel.api import generation
 from fheaccel.api.legend import Legend
 from fheaccel.api.report import Report, report_of
 from fheaccel.api.spec import Spec
@@ -16,7 +17,7 @@ from fheaccel.devices.backends import format_bytes
 from fheaccel.devices.dataflows import Policy
 from fheaccel.devices.machines import Machine
 from fheaccel.graph.executor import Ports
-from fheaccel.graph.ops import Bootstrap, Graph
+from fheaccel.graph.ops import Bootstrap, Graph, Keep, Recall
 from fheaccel.graph.steps import Placement
 from fheaccel.params.parameters import Params
 from fheaccel.passes import deviations, planning, transit
@@ -27,9 +28,10 @@ from fheaccel.runtime.profiles import blocks
 from fheaccel.runtime.profiles.profiling import Profile
 from fheaccel.schemes.evaluation import residency
 from fheaccel.schemes.evaluation.recorder import Ledger
-from fheaccel.support.arrays import rounded_up
+from fheaccel.support.arrays import Array, rounded_up
 from fheaccel.support.caching import cached_property
 from fheaccel.support.digest import digest
+from fheaccel.support.errors import InputError
 from fheaccel.support.interface import interface
 from fheaccel.support.shortage import survives_shortage
 
@@ -37,7 +39,9 @@ from fheaccel.support.shortage import survives_shortage
 _PROCESS_BYTES = 600 << 20
 
 
-@interface("bootstraps key_bytes max_error params peak_bytes report simulate spec trace")
+@interface(
+    "bootstraps generate key_bytes max_error params peak_bytes report simulate spec step trace"
+)
 @dataclass(frozen=True, eq=False, repr=False)
 @survives_shortage
 class Program:
@@ -54,6 +58,7 @@ class Program:
     max_error: float | None = None
     is_guarded: bool = True  # Whether all that can leave its range has a witness.
     machine: Machine | None = None  # That it was planned for, if it has several ranks.
+    step: Program | None = None  # A language model's, for each further token.
 
     @property
     def policy(self) -> Policy:
@@ -81,6 +86,7 @@ class Program:
             self.legend,
             self.deviations,
             self.placement.guard,
+            self.step.spec if self.step else None,
         )
 
     @property
@@ -107,22 +113,75 @@ class Program:
         """
         return self.spec.results(*self.judge(inputs))
 
+    def generate(
+        self,
+        prompt: Any,
+        max_new_tokens: int = 8,
+        *,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        seed: int | None = None,
+        stop: Collection[int] = (),
+        on_token: Callable[[int], object] | None = None,
+    ) -> list[int]:
+        """A simulation of `Client.generate`, without any keys.
+
+        Args:
+            prompt: As for `Client.generate`, and so are the others.
+            max_new_tokens: The most to generate.
+            temperature: 0 takes the likeliest token.
+            top_k: The tokens to sample among.
+            seed: For sampling.
+            stop: Ids that end the text.
+            on_token: Called with each new id.
+
+        Returns:
+            The new ids.
+
+        Raises:
+            RangeError: Where the encrypted generation would.
+            FheError: If the program is no language model, or the text would not fit its context.
+        """
+        choose = generation.Chooser(temperature, top_k, seed)
+        text = generation.Text(self.spec, prompt, max_new_tokens, stop)
+        return text.continued(self.simulator(), choose, on_token)
+
+    def simulator(self) -> generation.Evaluate:
+        """For one conversation."""
+        state: Array | None = None
+
+        def evaluate(step: int, inputs: Sequence[Any]) -> Array:
+            nonlocal state
+            program = self.step if step and self.step else self
+            verdict, count = program.judge(inputs, state=state)
+            state = verdict.state
+            return np.asarray(program.spec.results(verdict, count))
+
+        return evaluate
+
     def report(self) -> Report:
         """Each layer's range, levels and bootstraps, and its shares of the work and the error."""
         return report_of(self.placement, self.needs().elapsed, self.graph.layers)
 
-    def judge(self, inputs: Sequence[Any], is_noisy: bool = True) -> tuple[Verdict, int | None]:
+    def judge(
+        self, inputs: Sequence[Any], is_noisy: bool = True, state: Array | None = None
+    ) -> tuple[Verdict, int | None]:
         """A simulation, and the count of samples if they are a batch."""
         packed, count = self.spec.pack(inputs)
+        if self.placement.state(Recall):
+            if state is None:
+                raise InputError("a step goes on from a prompt; use its program's generate")
+            packed.append(state)
         added = [flooding.MARGIN * each for each in self.spec.deviations]
         slots, strays = simulation.simulate(self.params, self.placement, packed, added, is_noisy)
+        state = slots.pop() if self.placement.state(Keep) else None
         verdict = self.spec.judge(slots, count)
         unsound = verdict.unsound
         if not self.is_guarded:
             unsound = unsound | np.isin(np.arange(len(unsound)), list(strays))
         lost = np.flatnonzero(unsound).tolist()
         place = next((name for sample, name in strays.items() if sample in lost), verdict.place)
-        return Verdict(verdict.values, unsound, lost, place), count
+        return Verdict(verdict.values, unsound, lost, place, state), count
 
     def reply(self, results: Ports) -> Ports:
         """One run's, as they go back to the client."""
@@ -139,15 +198,16 @@ class Program:
         return blocks.profile_of(self.params, self.placement, self.policy)
 
     def __repr__(self) -> str:
-        ledger = self.needs(self.policy).ledger
+        ledger = self.footprint(self.policy).ledger
         in_use = max(self._key_bytes_in_use(ledger, rank) for rank in range(self.ranks))
         each = f" on each of {self.ranks} ranks" if self.ranks > 1 else ""
         stored = f"{format_bytes(self.key_bytes)} stored, {format_bytes(in_use)} in use{each}"
         shared = self.placement.samples
+        later = f", and {self.step.bootstraps} for each further token" if self.step else ""
         rows = {
             "parameters": repr(self.params),
             "levels": total_depth(self.graph),
-            "bootstraps": self.bootstraps,
+            "bootstraps": f"{self.bootstraps}{later}",
             **({"max error": f"{self.max_error:.2g}"} if self.max_error else {}),
             **({"samples": f"{shared} share each run"} if shared > 1 else {}),
             "keys": f"{len(self.keys)}; {stored}",
@@ -163,7 +223,7 @@ class Program:
 
     @cached_property
     def keys(self) -> keys.KeyPlan:
-        ledgers = (self.needs(policy).ledger for policy in Policy.covering(self.ranks))
+        ledgers = (self.footprint(policy).ledger for policy in Policy.covering(self.ranks))
         return keys.merged(item for ledger in ledgers for item in ledger.all_keys.items())
 
     @cached_property
@@ -176,6 +236,25 @@ class Program:
             self._measured[case] = planning.measure(self.params, self.placement, *case)
         return self._measured[case]
 
+    def of(self, program_id: str) -> Program:
+        """Its step if that is the one named, and otherwise itself."""
+        return self.step if self.step and self.step.program_id == program_id else self
+
+    def footprint(self, policy: Policy, groups: int = 1) -> planning.Needs:
+        """With its step's needs, whose weights come first, since it runs more often."""
+        own = self.needs(policy, groups)
+        return self.step.needs(policy, groups).beside(own) if self.step else own
+
+    @property
+    def state_bytes(self) -> int:
+        """Of one conversation."""
+        return self._bytes_of(self.placement.state(Keep))
+
+    def _bytes_of(self, ports: Sequence[Sequence[int]]) -> int:
+        params, steps = self.params, self.placement.steps
+        levels = (params.levels[steps[i].level] for port in ports for i in port)
+        return sum(2 * len(params.chain.basis(level.bits)) for level in levels) * 4 << params.log_n
+
     def group_counts(self, ranks: int) -> list[int]:
         """The equal groups that the ranks could form, each with a sample of the batch."""
         return [count for count in range(1, min(self.batch, ranks) + 1) if ranks % count == 0]
@@ -185,9 +264,7 @@ class Program:
 
     def peak_bytes_under(self, policy: Policy, groups: int, rank: int, least: bool = False) -> int:
         """Of a rank in the first of the groups. The `least` is with all its keys left seeded."""
-        needs, placement, params = self.needs(policy, groups), self.placement, self.params
-        ends = [placement.steps[i] for port in placement.inputs + placement.outputs for i in port]
-        limbs = sum(2 * len(params.chain.basis(params.levels[s.level].bits)) for s in ends)
+        needs, placement, params = self.footprint(policy, groups), self.placement, self.params
         return (
             _PROCESS_BYTES
             + needs.model_bytes
@@ -195,5 +272,5 @@ class Program:
             - least * residency.most_saved(needs.ledger, rank, params.log_n)
             + needs.ledger.plaintext_bytes(rank, recurring=True)
             + needs.working_bytes
-            + (self.batch * limbs * 4 << params.log_n)
+            + self.batch * self._bytes_of(placement.inputs + placement.made)
         )

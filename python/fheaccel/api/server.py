@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import chain
 
@@ -15,23 +15,28 @@ from fheaccel.api.keyset import EvaluationKeys, require_same_secret
 from fheaccel.api.program import Program
 from fheaccel.api.startup import MAKE_ONCE, Startup, everywhere, require_on_rank_0, resolve_group
 from fheaccel.api.values import Progress, check_progress, no_progress
-from fheaccel.devices import teams
+from fheaccel.devices import backends, teams
 from fheaccel.devices.backends import DEFAULT_KERNELS
 from fheaccel.devices.dataflows import AUTO
 from fheaccel.devices.ranks.seating import take_seat
+from fheaccel.devices.teams import Team
 from fheaccel.graph.executor import Held, Ports, input_forms
 from fheaccel.graph.steps import Placement
 from fheaccel.params import noise
 from fheaccel.runtime.allotment import allot
+from fheaccel.runtime.conversations import Conversations
 from fheaccel.runtime.replays import Bytes, Replay, is_profiled
 from fheaccel.runtime.runner import SEGMENTS, Runner
 from fheaccel.runtime.snapshot import Snapshot
+from fheaccel.schemes.evaluation.encrypted import moved
 from fheaccel.schemes.evaluation.evaluator import Value
 from fheaccel.schemes.evaluation.switching import HeldKeys
 from fheaccel.support.digest import digest
 from fheaccel.support.errors import MismatchError
 from fheaccel.support.interface import interface
 from fheaccel.support.shortage import survives_shortage
+
+_CACHES_SHARE, _MOST_CACHES = 0.2, 64  # Of the host's memory, and in all.
 
 
 @interface("device")
@@ -86,11 +91,14 @@ class Server(Engine):
             if all(peers.gather(call, spare >= 0)):
                 break
         startup.policy = policy
-        ledger = program.needs(policy, groups).ledger
+        ledger = program.footprint(policy, groups).ledger
         shares = [ledger.keys_of(member) for member in range(peers.size // groups)] * groups
         super().__init__(ev := startup.evaluator(seat, shares), peers, startup.label)
-        self.shares, self.spare_bytes = shares, spare
-        budget = allot(ev, program.needs(policy, groups), member, seat.room, spare)
+        self.shares, self.spare_bytes, self._owner = shares, spare, ""
+        room = backends.host_memory(_CACHES_SHARE / peers.size) // (program.state_bytes or 1)
+        capacity = max(1, min(_MOST_CACHES, *peers.gather(call, room)))
+        self._conversations = Conversations(capacity, lambda x: moved(x, self._host))
+        budget = allot(ev, program.footprint(policy, groups), member, seat.room, spare)
         peers.together(call, ev.switcher.load_keys)
         self.use_graphs(budget if all(peers.gather(call, budget is not None)) else None, groups)
 
@@ -99,30 +107,40 @@ class Server(Engine):
     ) -> EncryptedBatch:
         """The results, on every rank."""
         inputs, report = self._agreed(inputs, progress), progress or no_progress
-        samples, width = inputs.samples, len(self.runners)
+        program, cursor = self._program.of(inputs.program_id), inputs.cursor
+        runners = self.runners if program is self._program else self.step_runners
+        samples, width = inputs.samples, len(runners)
+        if cursor:
+            place = self._owner, cursor.conversation, cursor.step
+            state = self._conversations.recall(*place)
+            samples = ([*samples[0], state],)
         rounds = [samples[first : first + width] for first in range(0, len(samples), width)]
-        placement, results = self._program.placement, list[Ports]()
+        placement, results, count = program.placement, list[Ports](), len(program.placement.outputs)
 
         def observe(step: int) -> None:
             begin_step(name := placement.steps[step].node.name)
-            report((len(results) // width + self._share_before(step)) / len(rounds), name)
+            report((len(results) // width + _share_before(program, step)) / len(rounds), name)
 
         with self.working("input") as begin_step:
             for side_by_side in rounds:
                 # The ranks agree on their graphs first, so that no team holds up another.
                 runs = [
                     (runner, *self._ready(runner, _numbered(placement, sample)))
-                    for runner, sample in zip(self.runners, side_by_side, strict=False)
+                    for runner, sample in zip(runners, side_by_side, strict=False)
                 ]
                 held = []
                 for runner, values, graphs in runs:
                     watch = observe if self.peers.rank in runner.team else lambda step: None
-                    held.append((runner.run(values, graphs, watch), runner.team))
+                    made = runner.run(values, graphs, watch)
+                    held.append((made[:count], runner.team))
                 begin_step("gather")
                 whole = iter(self.gather([(x, t) for ports, t in held for p in ports for x in p]))
                 results += [[[next(whole) for _ in port] for port in ports] for ports, _ in held]
+            if cursor:
+                kept = None if cursor.is_last else self._to_keep(made[count], runners[0].team)
+                self._conversations.keep(*place, kept)
         report(1.0, "done")
-        return inputs.answered(list(map(self._program.reply, results)))
+        return inputs.answered(list(map(program.reply, results)))
 
     def resume(
         self,
@@ -142,7 +160,10 @@ class Server(Engine):
 
         def observe(step: int) -> None:
             begin_step(name := placement.steps[step].node.name)
-            progress((len(state.results) + self._share_before(step)) / len(inputs.samples), name)
+            progress(
+                (len(state.results) + _share_before(self._program, step)) / len(inputs.samples),
+                name,
+            )
 
         def pause(step: int, held: Held) -> None:
             nonlocal state
@@ -155,26 +176,34 @@ class Server(Engine):
             for sample in inputs.samples[len(state.results) :]:
                 ready = self._ready(runner, state.live or _numbered(placement, sample), state.step)
                 ports = runner.run(*ready, observe, state.step, pause)
+                ports = ports[: len(placement.outputs)]
                 result = [self.gather([(x, runner.team) for x in port]) for port in ports]
                 keep(state := replace(blank, results=(*state.results, result)))
         progress(1.0, "done")
         return inputs.answered(list(map(self._program.reply, state.results)))
 
-    def change_keys(self, label: EvaluationKeys, held: HeldKeys) -> None:
+    def change_keys(self, owner: str, label: EvaluationKeys, held: HeldKeys) -> None:
         """To another client's. The weights stay, and if memory is not short the graphs do."""
         switcher = self.evaluator.switcher
-        for runner in () if switcher.has_fixed_places else self.runners:
+        for runner in () if switcher.has_fixed_places else self.runners + self.step_runners:
             runner.forget()
         self.label = replace(label, secret_id="")  # After a failure, the keys are nobody's.
         self.peers.together("a Server", lambda: switcher.change_keys(held))
-        self.label = label
+        self.label, self._owner = label, owner
 
     def use_graphs(self, budget: Bytes | None, groups: int = 1) -> None:
         """Without a budget, the program runs call by call."""
-        ev, peers, program = self.evaluator, self.peers, self._program
+        self._has_graphs, self.step_runners = budget is not None, []
+        if step := self._program.step:  # It runs more often, so it has the first claim.
+            (runner,) = self.step_runners = self._runners(step, budget, groups)
+            for graph in runner.captured or ():
+                budget = budget and budget.less(graph.extra_bytes)
+        self.runners = self._runners(self._program, budget, groups)
+
+    def _runners(self, program: Program, budget: Bytes | None, groups: int) -> list[Runner]:
+        ev, peers = self.evaluator, self.peers
         placement, elapsed = program.placement, program.needs().elapsed
-        self._has_graphs = budget is not None
-        self.runners = [
+        runners = [
             Runner(ev, teams.part(ev.team, index, groups), peers, placement, elapsed, budget)
             for index in range(groups)
         ]
@@ -182,8 +211,14 @@ class Server(Engine):
             forms = input_forms(program.params, placement).items()
             fresh = [(i, replace(x, noise=noise.FRESH)) for i, x in forms]
             with peers.in_step():
-                for runner in self.runners:
+                for runner in runners:
                     runner.graphs(runner.execution.hold(fresh))
+        return runners
+
+    def _to_keep(self, state: Sequence[Value], team: Team) -> list[Value]:
+        """Whole, since the next step may want it on other ranks. Its form is an input's."""
+        whole = self.gather([(x, team) for x in state]) if self.peers.others else state
+        return [replace(x, noise=noise.FRESH) for x in whole]
 
     def _ready(
         self, runner: Runner, values: Iterable[tuple[int, Value]], start: int = 0
@@ -195,10 +230,6 @@ class Server(Engine):
             runner.forget()
             return held, None
         return held, runner.graphs(held, start)
-
-    def _share_before(self, step: int) -> float:
-        elapsed = self._program.needs().elapsed
-        return elapsed[step] / max(elapsed[-1], 1)
 
     def _agreed(self, own: EncryptedBatch | None, progress: Progress | None) -> EncryptedBatch:
         def check() -> None:
@@ -215,8 +246,13 @@ class Server(Engine):
         return inputs
 
 
+def _share_before(program: Program, step: int) -> float:
+    elapsed = program.needs().elapsed
+    return elapsed[step] / max(elapsed[-1], 1)
+
+
 def _numbered(placement: Placement, sample: Ports) -> Iterable[tuple[int, Value]]:
-    return zip(chain(*placement.inputs), chain(*sample), strict=True)
+    return zip(chain(*placement.given), chain(*sample), strict=True)
 
 
 def check_inputs(inputs: EncryptedBatch, program: Program, keys: EvaluationKeys) -> None:
@@ -225,9 +261,13 @@ def check_inputs(inputs: EncryptedBatch, program: Program, keys: EvaluationKeys)
 
 
 def check_forms(inputs: EncryptedBatch, program: Program) -> None:
+    whole, program, cursor = program, program.of(inputs.program_id), inputs.cursor
     placement, levels = program.placement, program.params.levels
     steps = ([placement.steps[i] for i in port] for port in placement.inputs)
     forms = [[(levels[step.level], step.node.slots) for step in port] for port in steps]
     inputs.require(program.program_id, False, forms, placement.samples)
+    fits = (program is not whole) == bool(cursor and cursor.step)
+    if not fits or (cursor and not (whole.step and len(inputs) == 1)):
+        raise MismatchError("the batch is not the step that it says it is; use client.generate")
     if inputs.params != program.params:
         raise MismatchError("the inputs have other parameters than their program; make them again")

@@ -69,7 +69,7 @@ class Sessions:
         while len(self._recent) >= self.capacity:
             self._recent.popitem(last=False)
         session = session or self._open(load)
-        self._server.change_keys(*session)
+        self._server.change_keys(name, *session)
         self._current, self._recent[name] = name, session
 
     def forget(self, names: Iterable[str]) -> None:

@@ -45,9 +45,10 @@ class Spec:
     legend: Legend
     deviations: tuple[float, ...]  # Of the noise in each output's slots.
     guard: Guard | None
+    step: Spec | None = None  # A language model's, for each further token.
 
     def __repr__(self) -> str:
-        sides = self.argument_shapes, [port.shape for port in self.outputs]
+        sides = self.argument_shapes, [port.result_shape for port in self.outputs]
         shapes = " -> ".join(" ".join(map(str, side)) for side in sides)
         tables = f"; reveals {', '.join(self.tables)}" if self.tables else ""
         return f"Spec({shapes}; {self.params}{tables})"
@@ -55,7 +56,8 @@ class Spec:
     @property
     def tables(self) -> tuple[str, ...]:
         """The names of the model's embedding tables that the client is given, to look up in."""
-        return self.preparation.tables if self.preparation else ()
+        own = self.preparation.tables if self.preparation else ()
+        return tuple(dict.fromkeys(own + (self.step.tables if self.step else ())))
 
     @property
     def argument_shapes(self) -> list[tuple[int, ...]]:
@@ -67,6 +69,10 @@ class Spec:
         params = self.params
         levels = (params.levels[index] for port in self.input_levels for index in port)
         return sum(2 * len(params.chain.basis(level.bits)) for level in levels) * 4 << params.log_n
+
+    def of(self, program_id: str) -> Spec:
+        """Its step if that is the one named, and otherwise itself."""
+        return self.step if self.step and self.step.program_id == program_id else self
 
     def pack(
         self, inputs: Sequence[Any], check_count: Callable[[int], None] = lambda _: None

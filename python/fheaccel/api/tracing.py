@@ -240,6 +240,9 @@ class Function:
     def strained(self, count: int) -> None:
         return None
 
+    def continued(self, rows: Array) -> None:
+        return None
+
 
 def trace(call: Call, batches: list[Array], max_slots: int, params: Params | None) -> Function:
     """Integers have no ranges, so with a modulus the examples give only the shapes."""

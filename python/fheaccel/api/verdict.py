@@ -21,6 +21,7 @@ class Verdict:
     unsound: Array  # For each sample.
     culprits: list[int] | None = None  # Of those, the ones that did not only share a ciphertext.
     place: str = ""  # The first layer, or layers, at fault.
+    state: Array | None = None  # That a simulation leaves for the next step.
 
     def error(self, results: Any) -> RangeError:
         where = f"at {self.place}, " if self.place else ""

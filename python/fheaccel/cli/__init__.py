@@ -9,6 +9,7 @@ from fheaccel.cli import (
     calibrate,
     client,
     compiling,
+    gpt,
     image,
     info,
     inspection,
@@ -50,6 +51,7 @@ run.command()(image.image)
 run.command("lenet-300-100")(lenet.run)
 run.command("lenet-5")(lenet.run)
 run.command()(bert.bert)
+run.command()(gpt.gpt2)
 run.command()(lookup.lookup)
 run.command()(training.helr)
 run.command()(training.linreg)

@@ -15,11 +15,13 @@ from fheaccel.api.values import as_ranks
 from fheaccel.cli import reading, stored
 from fheaccel.cli.bert import compile_encoder
 from fheaccel.cli.common import JsonOption, Target
+from fheaccel.cli.gpt import compile_decoder
 from fheaccel.cli.image import compile_classifier
 from fheaccel.cli.output import lines_of, tell
 from fheaccel.cli.resnet import compile_resnet20
 from fheaccel.cli.stored import ForceOption, check_output, destination, named, store
 from fheaccel.models import bert as encoders
+from fheaccel.models import gpt, hub
 from fheaccel.models.cheetah import lenet
 from fheaccel.pipelines.inputs import load_arrays
 from fheaccel.pipelines.tabular.grid import Form
@@ -27,6 +29,7 @@ from fheaccel.support.errors import InputError
 from fheaccel.support.extras import require_packages
 
 _EXPORT_SUFFIX = ".pt2"
+_ALIASES = {"bert": encoders.DEFAULT_MODEL, "gpt2": gpt.DEFAULT_MODEL}
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ def compile_model(
     model: Annotated[
         str,
         typer.Argument(
-            help="resnet20, bert, a Hugging Face name or folder, or a .pt2 file of torch.export.",
+            help="resnet20, bert, gpt2, a Hugging Face name or folder, or torch.export's .pt2.",
             show_default=False,
         ),
     ],
@@ -116,10 +119,10 @@ def compile_model(
     if model == "resnet20":
         options.allow(model, "weights", "max_error")
         program = compile_resnet20(weights, calibration, max_error, **target)[1]
-    elif model != "bert" and is_export:
+    elif model not in _ALIASES and is_export:
         program = _from_export(Path(model), options, target)
     else:
-        program = _from_hub(encoders.DEFAULT_MODEL if model == "bert" else model, options, target)
+        program = _from_hub(_ALIASES.get(model, model), options, target)
     tell(*lines_of(program))
     store(program, paths[Program], force)
     store(program.spec, paths[Spec], force)
@@ -138,12 +141,18 @@ def _from_hub(name: str, options: _Options, target: Target) -> Program:
     if classifiers.is_classifier(name):
         options.allow("an image classifier", "max_error")
         return compile_classifier(name, options.calibration, options.max_error, **target)[1]
-    options.allow("a text encoder", "tokens", "texts")
+    options.allow("a text model", "tokens", "texts")
     own = reading.texts(options.calibration, options.saved, options.column)
+    if gpt.is_decoder(hub.config(name)):
+        decoder = gpt.Decoder.load(name)
+        program = compile_decoder(name, decoder, decoder.context(0, options.tokens), own, **target)
+        return replace(program, legend=Legend(hub.texts(decoder.tokenizer)))
     encoder = encoders.Encoder.load(name)
     count = encoder.tokenise([""], options.tokens)["input_ids"].shape[1]
     program = compile_encoder(name, encoder, count, own, **target)
-    return replace(program, legend=Legend(encoder.texts(), tuple(encoder.labels or ())))
+    return replace(
+        program, legend=Legend(hub.texts(encoder.tokenizer), tuple(encoder.labels or ()))
+    )
 
 
 def _from_export(path: Path, options: _Options, target: Target) -> Program:

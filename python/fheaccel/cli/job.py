@@ -80,7 +80,7 @@ class Job:
             else:
                 answer = server(encrypted, progress=progress)
         times = {"seconds": time.perf_counter() - start, "key_seconds": key_seconds}
-        figures = times | self.figures(server) | _describe(program)
+        figures = times | self.figures(server) | describe(program)
         return Outcome(client.decrypt(answer), figures)
 
     def assist(self, with_checkpoint: bool = False) -> None:
@@ -114,7 +114,7 @@ class Job:
         }
 
 
-def _describe(program: Program) -> dict[str, Any]:
+def describe(program: Program) -> dict[str, Any]:
     params = program.params
     return {
         "bootstraps": program.bootstraps,

@@ -102,8 +102,13 @@ def project(
         raise InputError("a profile has no schedule to plot; project its program instead")
     paper = {} if axes else published.figures(workload, chip, *job.size)
     is_guessed = "seconds" in paper and workload in published.GUESSED
+    token = job.run_step(points[0].chip)
     if as_json:
-        show_json(result.as_dict() | {"paper": paper, "paper_size_is_guessed": is_guessed})
+        later = {"token": token.as_dict()} if token else {}
+        show_json(result.as_dict() | {"paper": paper, "paper_size_is_guessed": is_guessed} | later)
+    elif token:
+        show("The prompt", *_beside(result, {}, False), "")
+        show("Each further token", *_beside(token, {}, False))
     else:
         show(*_beside(result, paper, is_guessed))
     if plot:
@@ -163,6 +168,13 @@ class _Job:
             return projection.run(
                 work, chip, Dump(file, work, chip).add if file else None, progress
             )
+
+    def run_step(self, chip: Chip) -> Projection | None:
+        """After `run`, if that was of a language model's prompt."""
+        program = next(iter(self._programs.values()), self.saved)
+        if isinstance(program, Program) and program.step:
+            return _Job(f"a token of {self.name}", self.levels, self.log_n, program.step).run(chip)
+        return None
 
     def _workload(self, chip: Chip) -> workloads.Workload:
         name, program = self.name, self.saved

@@ -111,7 +111,25 @@ class Preparation(Record):
     absent: tuple[str, ...]
 
 
+class HybridMatrix(Record):
+    weight: v1.Array
+    rows: int
+    length: int
+    columns: int
+
+
+class Keep(Record):
+    index: int
+    level: int
+
+
+class Recall(Record):
+    index: int
+    level: int
+
+
 class Linear(v1.Linear):
+    matrix: v1.FactoredMatrix | v1.RowMatrix | HybridMatrix | v1.Skew | v1.Interleaved  # type: ignore[assignment]
     fold: int
     span: int
 
@@ -140,6 +158,8 @@ class Pack(Record):
 class Node(v1.Node):
     operation: (
         v1.Input
+        | Keep
+        | Recall
         | v1.Expand
         | v1.Add
         | v1.Scale
@@ -167,6 +187,7 @@ class Port(v1.Port):
     scaling: Scaling | None
     finish: str | None
     finish_axis: int
+    table: v1.Array | None
 
 
 class LayerFacts(Record):
@@ -215,6 +236,7 @@ class Program(v1.Program):
     max_error: Number | None
     is_guarded: bool
     machine: Machine | None
+    step: Program | None
 
 
 class Spec(Record):
@@ -233,6 +255,17 @@ class Spec(Record):
     legend: Legend
     deviations: tuple[Number, ...]
     guard: Guard | None
+    step: Spec | None
+
+
+class Cursor(Record):
+    conversation: str
+    step: int
+    is_last: bool
+
+
+class EncryptedBatch(v1.EncryptedBatch):
+    cursor: Cursor | None
 
 
 class Client(v1.Client, tag="client"):
@@ -264,7 +297,7 @@ Object: TypeAlias = (
     | v1.PublicKey
     | v1.EvaluationKeys
     | v1.GswCiphertext
-    | v1.EncryptedBatch
+    | EncryptedBatch
     | v1.Snapshot
     | Ciphertext
     | Program
@@ -282,10 +315,10 @@ def upgraded(node: dict[str, Any]) -> dict[str, Any]:
             vector: dict[str, Any] = {"is_clean": False, "arrangement": None, "others": []}
             return node | {"noise": noise, "witnesses": []} | vector
         case "Spec":
-            return with_preparation(node) | {
-                "deviations": [0.0] * len(node["outputs"]),
-                "guard": None,
-            }
+            deviations = [0.0] * len(node["outputs"])
+            return with_preparation(node) | {"deviations": deviations, "guard": None, "step": None}
+        case "EncryptedBatch":
+            return node | {"cursor": None}
         case "Graph":
             return with_preparation(node) | {"layers": []}
         case "Linear":
@@ -295,7 +328,8 @@ def upgraded(node: dict[str, Any]) -> dict[str, Any]:
         case "Placement":
             return node | {"guard": None}
         case "Program":
-            return node | {"max_error": None, "is_guarded": False, "machine": None}
+            return node | {"max_error": None, "is_guarded": False, "machine": None, "step": None}
         case "Port":
-            return node | {"batch_axis": 0, "scaling": None, "finish": None, "finish_axis": 0}
+            absent = dict.fromkeys(("scaling", "finish", "table"))
+            return node | {"batch_axis": 0, "finish_axis": 0} | absent
     return node

@@ -12,6 +12,7 @@ from fheaccel.frontend import ir
 from fheaccel.frontend.calibration import calibrate
 from fheaccel.frontend.lower import write_graph
 from fheaccel.frontend.lower.context import Context
+from fheaccel.frontend.lower.heads import Cache
 from fheaccel.frontend.precision import Precision
 from fheaccel.frontend.traced import Traced
 from fheaccel.graph.ops import Graph, LayerFacts
@@ -38,8 +39,15 @@ class Calibrated:
         self.batches, self.compares = traced.batches, False
         self.finishes = [output.finish for output in traced.network.outputs]
         self.sizes = [math.prod(output.shape) for output in traced.network.outputs]
+        self._step = traced.step and Calibrated(traced.step, max_slots)
 
     def graph(self, tuning: Tuning) -> Graph:
+        graph = self._graph(tuning, caches := dict[int, Cache]())
+        if self._step:
+            graph.step = self._step._graph(tuning, caches)
+        return graph
+
+    def _graph(self, tuning: Tuning, caches: dict[int, Cache]) -> Graph:
         if tuning.is_wide not in self._precisions:
             self._precisions[tuning.is_wide] = Precision(self._traced, self._ranges, tuning.is_wide)
         precision, client = self._precisions[tuning.is_wide], self._traced.client
@@ -49,6 +57,7 @@ class Calibrated:
             network, self._ranges, client, self._max_slots, degrees, tuning.tolerance, rows
         )
         context.doubts = precision.doubts(degrees, tuning.tolerance)
+        context.caches = caches
         graph, self.compares = write_graph(context), context.compares
         arguments = [step for step in client.steps if isinstance(step, Argument)]
         is_plain = context.port_steps == list(range(len(arguments)))
@@ -67,6 +76,14 @@ class Calibrated:
             return None
         inputs = self._traced.strayed(count, 0, _STRAIN)
         return inputs, self._exactly(inputs)
+
+    def continued(self, rows: Array) -> tuple[Array, Sequence[Array], Array] | None:
+        if not self._step:
+            return None
+        ids, positions, texts = self._step.batches
+        is_next = (texts == rows) & (positions == self.batches[1][rows].sum(axis=1))
+        steps, going = np.nonzero(is_next)
+        return going, [ids[steps], positions[steps]], self._step.results(steps)[0]
 
     def _exactly(self, batches: Sequence[Array]) -> list[Array]:
         """In double precision, so that the reference's own rounding counts for nothing."""

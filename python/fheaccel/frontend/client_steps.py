@@ -49,6 +49,14 @@ class ClientSteps:
             self.facts.append(Facts(size, bound, tables, hides))
         return self._known[name]
 
+    def extend(self, other: ClientSteps, arguments: Sequence[int]) -> list[int]:
+        """Takes over its steps, with these for its arguments. Returns where each one went."""
+        moved = list(arguments)
+        for step, facts in list(zip(other.steps, other.facts, strict=True))[len(moved) :]:
+            step = replace(step, inputs=tuple(moved[i] for i in step.inputs))
+            moved.append(self.add(step, facts.tables))
+        return moved
+
     def gathered(self, step: int, elements: Array) -> int:
         if np.array_equal(source := elements.ravel(), np.arange(self.facts[step].size)):
             return step

@@ -51,9 +51,15 @@ def result_of(layer: ir.Layer, inputs: Sequence[Array], note: Note = lambda *_: 
             note("input", x)
             return function(x)
         case ir.Contract((count, _, _, depth), is_centred):
-            left, right = (each.reshape(samples, count, -1, depth) for each in inputs)
+            left, right = (each.reshape(samples, count, -1, depth) for each in inputs[:2])
             right = right - right.mean(axis=2, keepdims=True) if is_centred else right
             return np.asarray(left @ right.swapaxes(2, 3)).reshape(samples, -1)
+        case ir.Attend(_, mixes):
+            left, row, cache, position = attended(layer.operation, inputs)
+            if mixes:
+                cache, row, position = cache.swapaxes(2, 3), position, row
+            own = (left * row).sum(axis=3, keepdims=True) * position
+            return np.asarray(left @ cache.swapaxes(2, 3) + own).reshape(samples, -1)
         case ir.Normalise(length, epsilon, is_centred):
             x = x.reshape(samples, -1, length)
             x = x - x.mean(axis=-1, keepdims=True) if is_centred else x
@@ -69,3 +75,10 @@ def result_of(layer: ir.Layer, inputs: Sequence[Array], note: Note = lambda *_: 
             weights[weights < 1e-20] = 0  # Denormal numbers are slow.
             return np.asarray(weights / weights.sum(axis=-1, keepdims=True)).reshape(samples, -1)
     raise AssertionError(f"{layer.name} cannot be evaluated")
+
+
+def attended(operation: ir.Attend, inputs: Sequence[Array]) -> tuple[Array, Array, Array, Array]:
+    """Its inputs, as a matrix or a row for each sample and head."""
+    (left, row, cache, position), heads = inputs, operation.sizes[0]
+    left, row = (x.reshape(len(x), heads, 1, -1) for x in (left, row))
+    return left, row, cache.reshape(-1, *operation.sizes), position[:, None, None]

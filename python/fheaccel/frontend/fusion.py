@@ -118,7 +118,8 @@ def _prominence(layer: Layer) -> int:
 
 
 def _with_centred_keys(network: Network) -> Network:
-    """Centred keys leave no row's largest score negative, which narrows a softmax's range."""
+    """Centred keys leave no row's largest score negative, which narrows a softmax's range.
+    A decoder's rows do not see all the keys, and it would only widen theirs."""
     uses, layers = network.count_uses(), network.layers
     for layer in layers:
         if isinstance(softmax := layer.operation, Softmax):
@@ -129,7 +130,9 @@ def _with_centred_keys(network: Network) -> Network:
                 index = next(scaled, index)
             scores = layers[index].operation
             is_own = uses[index] == 1
-            if isinstance(scores, Contract) and is_own and scores.sizes[2] == softmax.length:
+            if not isinstance(scores, Contract) or scores.cache is not None:
+                continue
+            if is_own and scores.sizes[2] == softmax.length:
                 layers[index] = replace(layers[index], operation=replace(scores, is_centred=True))
     return network
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from fheaccel.circuits.approximation.fitting import FINEST_RELU
 from fheaccel.frontend.linear_map import LinearMap
-from fheaccel.graph.ops import Scaling, finished
+from fheaccel.graph.ops import Scaling, finished, through
 from fheaccel.support.arrays import Array
 
 Shape: TypeAlias = tuple[int, ...]
@@ -33,6 +33,11 @@ class Input:
     # An argument is sent once, as it is. The rest the client lays out as each reader wants it.
     is_argument: bool
     scaling: Scaling | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class State(Input):
+    """What stays on the server between calls. Its `step` is the number of a cache."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +68,20 @@ class Contract:
     sizes: tuple[int, int, int, int]  # Of b, m, n and k.
     # Whether right's mean over n is subtracted. A softmax over n is blind to that.
     is_centred: bool = False
+    # The cache that right begins. A third input is then 1 at the tokens that belong in it.
+    cache: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Attend:
+    """One token's Contract with a cache c[head, token, feature], which first gains its row.
+
+    The inputs are the other factor, the row, the State, and 1 at the token's position. The sum is
+    over the features, or if it `mixes`, over the tokens.
+    """
+
+    sizes: tuple[int, int, int]
+    mixes: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +110,7 @@ class Refused:
 
 
 Operation: TypeAlias = (
-    Input | Affine | Product | Function | Contract | Softmax | Normalise | Refused
+    Input | Affine | Product | Function | Contract | Attend | Softmax | Normalise | Refused
 )
 
 
@@ -118,9 +137,10 @@ class Output:
     batch_axis: int = 0  # Where PyTorch's result has the samples.
     finish: str | None = None  # What the client does to the layer's result.
     finish_axis: int = 0
+    table: Array | None = None  # That the client multiplies it by.
 
     def result(self, values: Mapping[int, Array], is_finished: bool = True) -> Array:
-        batch = values[self.layer].reshape(-1, *self.shape)
+        batch = through(self.table, values[self.layer].reshape(-1, *self.shape))
         return finished(batch, self.finish, self.finish_axis) if is_finished else batch
 
 
@@ -166,9 +186,9 @@ class Network:
         for index in reversed(range(len(self.layers))):
             if index in used:
                 used.update(self.layers[index].inputs)
-        return self._only(sorted(used, key=lambda index: (index not in inputs, index)))
+        return self.only(sorted(used, key=lambda index: (index not in inputs, index)))
 
-    def _only(self, order: Iterable[int]) -> Network:
+    def only(self, order: Iterable[int]) -> Network:
         moved = {old: new for new, old in enumerate(order)}
         kept = (self.layers[index] for index in moved)
         return Network(

@@ -44,10 +44,19 @@ def _passed_back(layer: ir.Layer, inputs: Sequence[Array], y: Array, slope: Arra
             step = _STEP * (np.abs(x).max() or 1)
             return [slope * (evaluation.result_of(layer, [x + step]) - y) / step]
         case ir.Contract((count, m, n, k), is_centred):
-            left, right = (each.reshape(samples, count, -1, k) for each in inputs)
+            left, right = (each.reshape(samples, count, -1, k) for each in inputs[:2])
             slope = slope.reshape(samples, count, m, n)
             slope = slope - slope.mean(axis=3, keepdims=True) if is_centred else slope
             return [slope @ right, slope.swapaxes(2, 3) @ left]
+        case ir.Attend((heads, _, _), mixes):
+            left, row, cache, position = evaluation.attended(layer.operation, inputs)
+            cache, slope = (
+                cache + position.swapaxes(2, 3) * row,
+                slope.reshape(samples, heads, 1, -1),
+            )
+            own, other = (left, slope) if mixes else (slope, left)
+            by_left = slope @ (cache.swapaxes(2, 3) if mixes else cache)
+            return [by_left, (own * position).sum(axis=3, keepdims=True) * other]
         case ir.Normalise(length, epsilon, is_centred):
             x, y, slope = (each.reshape(samples, -1, length) for each in (x, y, slope))
             if is_centred:

@@ -21,6 +21,7 @@ class Traced:
     batches: list[Array]  # The calibration data, for each argument.
     has_keywords: bool = False  # Whether its arguments are given by name.
     absent: tuple[str, ...] = ()  # The model's other arguments, which a later input must not have.
+    step: Traced | None = None  # A language model's, for each further token.
 
     @staticmethod
     def of(network: ir.Network, client: ClientSteps, batches: list[Array]) -> Traced:

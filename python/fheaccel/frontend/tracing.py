@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from fheaccel.frontend import ir
 from fheaccel.frontend.client_steps import ClientSteps
 from fheaccel.frontend.importer import KEPT, export, import_network
 from fheaccel.frontend.importer.client import ClientViews
 from fheaccel.frontend.importer.values import SAMPLES
+from fheaccel.frontend.norms import with_rms_norms
 from fheaccel.frontend.samples import Samples, parameters_of
 from fheaccel.frontend.traced import Traced
 from fheaccel.graph import preparation as steps
@@ -30,32 +32,26 @@ _OPTIONS = {"use_cache": False}
 
 def trace(model: torch.nn.Module, samples: Samples) -> Traced:
     has_keywords, samples = bool(samples.keywords), _with_padding_keyword(model, samples)
-    options = {name: x for name, x in _OPTIONS.items() if name in parameters_of(model)}
-    call, refusals = export.Call(model, samples.keywords, **options), list[CompileError]()
+    call, refusals = call_of(model, samples.keywords), list[CompileError]()
     for arguments in _readings(model, samples):
         try:
-            exported = export.export(call, _tensors(call, arguments, samples.first(SAMPLES)), KEPT)
+            exported = _exported(call, arguments, samples)
             # The graph has the size of its batch built in, so the check takes another if it can.
             with suppress(CompileError):
-                _run(call, arguments, examples := samples.first(SAMPLES + 1))
+                run(call, arguments, examples := samples.first(SAMPLES + 1))
                 break
-            _run(call, arguments, examples := samples.first(SAMPLES))
+            run(call, arguments, examples := samples.first(SAMPLES))
             break
         except CompileError as refusal:
             refusals.append(refusal)
     else:
         raise refusals[0]
-    batches = list(samples.batches.values())
-    client = ClientViews(arguments, [batch[:64] for batch in batches])
-    dtype = np.float64 if call.dtype == torch.float64 else np.float32
-    network = import_network(exported, arguments, client, dtype)
-    ignored = {each.name for each in arguments} | {"label", "labels", *_OPTIONS}
-    absent = tuple(name for name in parameters_of(model) if name not in ignored)
-    traced = Traced.of(network, client, batches)
-    traced = replace(traced, has_keywords=has_keywords, absent=absent)
+    network, client = imported(call, arguments, samples, exported)
+    traced = Traced.of(network, client, list(samples.batches.values()))
+    traced = replace(traced, has_keywords=has_keywords, absent=absent(model, samples.batches))
 
     def agrees(candidate: Traced, given: Sequence[Array], share: float) -> bool:
-        expected = _run(call, arguments, given)
+        expected = run(call, arguments, given)
         mask = next(
             (x for x, a in zip(given, arguments, strict=True) if a.name == ATTENTION_MASK), None
         )
@@ -78,7 +74,35 @@ def trace(model: torch.nn.Module, samples: Samples) -> Traced:
     return traced
 
 
-def _run(call: export.Call, arguments: Sequence[Argument], batches: Sequence[Array]) -> Any:
+def call_of(model: torch.nn.Module, keywords: Sequence[str]) -> export.Call:
+    options = {name: x for name, x in _OPTIONS.items() if name in parameters_of(model)}
+    return export.Call(model, keywords, **options)
+
+
+def imported(
+    call: export.Call,
+    arguments: Sequence[Argument],
+    samples: Samples,
+    exported: export.Exported | None = None,
+) -> tuple[ir.Network, ClientSteps]:
+    exported = exported or _exported(call, arguments, samples)
+    client = ClientViews(arguments, [batch[:64] for batch in samples.batches.values()])
+    dtype = np.float64 if call.dtype == torch.float64 else np.float32
+    return with_rms_norms(import_network(exported, arguments, client, dtype)), client
+
+
+def absent(model: torch.nn.Module, given: Iterable[str]) -> tuple[str, ...]:
+    ignored = {*given, "label", "labels", *_OPTIONS}
+    return tuple(name for name in parameters_of(model) if name not in ignored)
+
+
+def _exported(
+    call: export.Call, arguments: Sequence[Argument], samples: Samples
+) -> export.Exported:
+    return export.export(call, _tensors(call, arguments, samples.first(SAMPLES)), KEPT)
+
+
+def run(call: export.Call, arguments: Sequence[Argument], batches: Sequence[Array]) -> Any:
     try:
         with export.quietly():
             return call(*_tensors(call, arguments, batches))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -22,6 +22,7 @@ class GraphBuilder:
     name: str = "input"
     stream: ops.Stream = ()
     depths: list[int] = field(default_factory=list)  # The levels that lead to each node.
+    shared: dict[Hashable, int] = field(default_factory=dict)
 
     def named(self, name: str) -> GraphBuilder:
         return replace(self, name=name)
@@ -41,6 +42,17 @@ class GraphBuilder:
     def input(self, slots: int, bound: float, is_complex: bool = False) -> int:
         self.depths.append(0)
         return self.graph.add(ops.Node(ops.Input(), (), slots, bound, self.name, is_complex))
+
+    def recall(self, kept: ops.Keep, slots: int, bound: float) -> int:
+        self.depths.append(0)
+        recall = ops.Recall(kept.index, kept.level)
+        return self.graph.add(ops.Node(recall, (), slots, bound, self.name, stream=self.stream))
+
+    def once(self, name: Hashable, write: Callable[[], int]) -> int:
+        """A node that several layers may ask for."""
+        if name not in self.shared:
+            self.shared[name] = write()
+        return self.shared[name]
 
     def node(
         self, operation: ops.Operation, inputs: Sequence[int], bound: float, reserve: int = 0

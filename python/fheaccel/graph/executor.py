@@ -8,7 +8,7 @@ from typing import TypeAlias, TypeVar
 
 from fheaccel.devices.teams import Team
 from fheaccel.graph import operations
-from fheaccel.graph.ops import Input
+from fheaccel.graph.ops import Keep
 from fheaccel.graph.steps import Placement, Step
 from fheaccel.params.parameters import Params
 from fheaccel.schemes.evaluation.evaluator import Evaluator, Value
@@ -25,16 +25,16 @@ _MOST_OPERANDS = 4
 
 
 def execute(ev: Evaluator, placement: Placement, inputs: Ports, observe: Observer) -> Ports:
-    """The inputs and the results are on the evaluator's whole team."""
+    """From the placement's `given` to what it has `made`, on the evaluator's whole team."""
     execution = Execution(ev, placement)
-    held = execution.hold(zip(_flat(placement.inputs), _flat(inputs), strict=True))
+    held = execution.hold(zip(_flat(placement.given), _flat(inputs), strict=True))
     execution.run(held, range(len(placement.steps)), observe)
     return execution.outputs(held)
 
 
 def input_forms(params: Params, placement: Placement) -> dict[int, Value]:
     """The inputs without their data, by their steps."""
-    return {i: result_form(params, placement.steps[i]) for i in _flat(placement.inputs)}
+    return {i: result_form(params, placement.steps[i]) for i in _flat(placement.given)}
 
 
 def result_form(params: Params, step: Step) -> Value:
@@ -59,7 +59,7 @@ class Execution:
         self._ev, self._placement, self._steps = ev, placement, placement.steps
         self.teams = [ev.stream_team(step.node.stream) for step in self._steps]
         self._phases = list(self._find_phases())
-        self._outputs = list(_flat(placement.outputs))
+        self._outputs = list(_flat(placement.made))
         self._holders = {ev.team, *self.teams}
         last_use = {i: at for at, step in enumerate(self._steps) for i in (at, *step.node.inputs)}
         self._last_read: list[list[int]] = [[] for _ in self._steps]  # By each step.
@@ -105,7 +105,8 @@ class Execution:
             self._fetch(held, ((i, ev.team) for i in self._outputs))
             # The lowest level is the smallest to send back. Results are numbered after the steps.
             for place, i in enumerate(self._outputs, end):
-                held[place, ev.team] = operations.lower(ev, held[i, ev.team], 0)
+                x, is_kept = held[i, ev.team], isinstance(self._steps[i].node.operation, Keep)
+                held[place, ev.team] = x if is_kept else operations.lower(ev, x, 0)
 
     def drop_dead(self, held: Held, done: Iterable[int]) -> None:
         """Those that nothing after these steps reads."""
@@ -115,7 +116,7 @@ class Execution:
 
     def live_totals(self, sizes: Sequence[int]) -> Iterator[int]:
         """Before each step, the sum of these over the steps whose values are alive."""
-        total = sum(sizes[i] for i in _flat(self._placement.inputs))
+        total = sum(sizes[i] for i in _flat(self._placement.given))
         for batch in (batch for phase in self._phases for batch in self._batches(phase)):
             yield from [total] * len(batch)
             total += sum(sizes[at] for at in batch if self._steps[at].node.inputs)
@@ -123,7 +124,7 @@ class Execution:
 
     def outputs(self, held: Held) -> Ports:
         places = itertools.count(len(self._steps))
-        return [[held[next(places), self._ev.team] for _ in p] for p in self._placement.outputs]
+        return [[held[next(places), self._ev.team] for _ in p] for p in self._placement.made]
 
     def _find_phases(self) -> Iterator[range]:
         """Runs of steps in which no stream waits for another. Everything moves between them, since
@@ -170,7 +171,7 @@ class Execution:
 
     def _compute(self, held: Held, batch: list[int]) -> None:
         steps, team = [self._steps[i] for i in batch], self.teams[batch[0]]
-        if not isinstance(steps[0].node.operation, Input):
+        if steps[0].node.inputs:
             operands = [held[i, team] for step in steps for i in step.node.inputs]
             held |= self.hold(zip(batch, self._run_on(team, steps, operands), strict=True))
 

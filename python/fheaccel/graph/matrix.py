@@ -215,3 +215,43 @@ class RowMatrix:
         padded = np.pad(self.weight, [(0, 0), (outputs - 1, outputs - 1)])
         windows = np.lib.stride_tricks.sliding_window_view(padded, outputs + inputs - 1, axis=1)
         return np.asarray(windows.diagonal())
+
+
+@dataclass(frozen=True, eq=False)
+class HybridMatrix:
+    """A dense matrix on one short vector, with many of its diagonals in each plaintext (GAZELLE's
+    hybrid method). It reads the copies that `spreading` makes, each rotated a little further."""
+
+    weight: Array
+    rows: int  # The slots of the result,
+    length: int  # of the vector,
+    columns: int  # and of its copies.
+
+    @property
+    def period(self) -> int:
+        return self.columns
+
+    @property
+    def offsets(self) -> tuple[int, ...]:
+        return tuple(range(self.rows * self.length // self.columns))
+
+    @property
+    def spreading(self) -> FactoredMatrix:
+        return FactoredMatrix((Factor.gather(self._elements(), self.length),))
+
+    def diagonals(self) -> Array:
+        outputs, inputs = self.weight.shape
+        padded = np.pad(self.weight, [(0, self.rows - outputs), (0, self.length - inputs)])
+        starts, elements = np.arange(self.columns) % self.rows * self.length, self._elements()
+        entries = (padded.take(starts + np.roll(elements, -offset)) for offset in self.offsets)
+        return np.array([*entries], np.float64)
+
+    def apply(self, batch: Array) -> Array:
+        outputs, inputs = self.weight.shape
+        places = np.unique(self._elements(), return_index=True)[1][:inputs]
+        return np.pad(batch[:, places] @ self.weight.T, [(0, 0), (0, self.rows - outputs)])
+
+    def _elements(self) -> Array:
+        """The one in each slot of the copies."""
+        copy, place = np.divmod(np.arange(self.columns), self.rows)
+        return np.asarray((place + len(self.offsets) * copy) % self.length)

@@ -73,6 +73,8 @@ def run(ev: Evaluator, operation: ops.Operation, inputs: Sequence[Value], level:
                 turned = ev.rotate(total, ev.params.slots // stride)
                 total = ev.combine(Combination(terms=[(x, 1.0), (turned, 1.0)]), output)
             return total
+        case ops.Keep():
+            return x
         case ops.Multiply():
             return ev.combine(Combination([(x, others[0])]), output)
         case ops.Rotate() | ops.Conjugate():

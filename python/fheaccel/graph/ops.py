@@ -11,7 +11,7 @@ from scipy import special
 
 from fheaccel.circuits.linear.correlation import Skew
 from fheaccel.circuits.linear.interleaving import Interleaved
-from fheaccel.graph.matrix import FactoredMatrix, RowMatrix
+from fheaccel.graph.matrix import FactoredMatrix, HybridMatrix, RowMatrix
 from fheaccel.graph.preparation import Preparation
 from fheaccel.support.arrays import Array, Plain, Reals
 
@@ -19,6 +19,22 @@ from fheaccel.support.arrays import Array, Plain, Reals
 @dataclass(frozen=True, eq=False)
 class Input:
     """The next ciphertext that the client sends."""
+
+
+@dataclass(frozen=True, eq=False)
+class Keep:
+    """Leaves its input with the server, for the next step of a conversation. Takes no level."""
+
+    index: int
+    level: int
+
+
+@dataclass(frozen=True, eq=False)
+class Recall:
+    """What the last step kept under the same index."""
+
+    index: int
+    level: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +84,7 @@ class SumRotations:
 class Linear:
     """From `matrix.columns` slots to `matrix.rows` slots. Takes one level."""
 
-    matrix: FactoredMatrix | RowMatrix | Skew | Interleaved
+    matrix: FactoredMatrix | RowMatrix | HybridMatrix | Skew | Interleaved
     fold: int = 0  # Unless 0, its input is real, and diagonals this far apart are taken as one.
     span: int = 0  # As a schedule's.
 
@@ -130,6 +146,8 @@ class Pack:
 
 Operation: TypeAlias = (
     Input
+    | Keep
+    | Recall
     | Expand
     | Add
     | Scale
@@ -206,6 +224,14 @@ def finished(batch: Array, finish: str | None, axis: int) -> Array:
     )
 
 
+def through(table: Array | None, batch: Array) -> Array:
+    """The products with each row of a table, in the model's own precision."""
+    if table is None:
+        return batch
+    rows = batch.reshape(-1, table.shape[1]).astype(table.dtype) @ table.T
+    return np.asarray(rows.reshape(*batch.shape[:-1], -1), batch.dtype)
+
+
 @dataclass(frozen=True, eq=False)
 class Port:
     """How one sample of an input or output tensor lies in ciphertexts."""
@@ -221,6 +247,11 @@ class Port:
     scaling: Scaling | None = None  # Of an input, before its unit and its bound.
     finish: str | None = None  # Of an output, after them.
     finish_axis: int = 0
+    table: Array | None = None  # Of an output: embeddings, which the client multiplies it by.
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        return self.shape if self.table is None else (*self.shape[:-1], len(self.table))
 
     def scaled(self, batch: Array) -> Array:
         """With a row for each sample."""
@@ -234,7 +265,8 @@ class Port:
 
     def unpack(self, packed: Array) -> Array:
         slots = packed.swapaxes(0, 1).reshape(packed.shape[1], -1)
-        return np.asarray(slots[:, self.positions] * self.unit).reshape(-1, *self.shape)
+        batch = np.asarray(slots[:, self.positions] * self.unit).reshape(-1, *self.shape)
+        return through(self.table, batch)
 
 
 @dataclass(eq=False)
@@ -249,6 +281,7 @@ class Graph:
     layers: tuple[LayerFacts, ...] = ()
     ranges: list[Range] = field(default_factory=list)  # Those that nothing proves. Not stored.
     is_model: bool = False  # Then only its outputs' error counts, not each step's. Not stored.
+    step: Graph | None = None  # A language model's, for each further token. Not stored.
 
     def add(self, node: Node) -> int:
         self.nodes.append(node)

@@ -56,6 +56,9 @@ class Source(Protocol):
     def strained(self, count: int) -> tuple[Sequence[Array], Sequence[Array]] | None:
         """Inputs somewhat beyond the calibration's and their results, if errors can grow there."""
 
+    def continued(self, rows: Array) -> tuple[Array, Sequence[Array], Array] | None:
+        """If its graph has a step: which of the rows have room for one, its inputs, its results."""
+
 
 def outlier(batches: Sequence[Array]) -> str | None:
     """The value that lies farthest from the others of its column, if it is far."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fheaccel.graph.ops import Node
+from fheaccel.graph.ops import Keep, Node, Recall
 from fheaccel.support.arrays import Array, next_power_of_two
 
 _IMAGINARY_ROOM = 2.0**10
@@ -50,6 +50,22 @@ class Placement:
     @property
     def samples(self) -> int:
         return self.width * self.copies
+
+    @property
+    def given(self) -> tuple[tuple[int, ...], ...]:
+        """The inputs, and as one more port any state that is recalled."""
+        return self.inputs + self.state(Recall)
+
+    @property
+    def made(self) -> tuple[tuple[int, ...], ...]:
+        """The outputs, and as one more port any state that is kept."""
+        return self.outputs + self.state(Keep)
+
+    def state(self, kind: type[Keep | Recall]) -> tuple[tuple[int, ...], ...]:
+        """No port, or one."""
+        steps = enumerate(step.node.operation for step in self.steps)
+        found = sorted((each.index, at) for at, each in steps if isinstance(each, kind))
+        return (tuple(at for _, at in found),) if found else ()
 
     def reordered(self, order: Sequence[int]) -> Placement:
         """Only these steps, in this order."""

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from fheaccel.devices import teams
 from fheaccel.devices.dataflows import Policy
 from fheaccel.devices.teams import Team
-from fheaccel.graph import operations, ops
+from fheaccel.graph import operations
 from fheaccel.graph.executor import Execution, result_form, run_batch
 from fheaccel.graph.steps import Placement, Step
 from fheaccel.params.parameters import Params
@@ -145,7 +145,7 @@ def _branches(
         last = steps[unit.steps[-1]]
         least = _WORTH_MOVING * (prices.of_move(last, 1) + prices.latency)
         long = [i for i in unit.after if chains[i] >= least]
-        if long[1:] or isinstance(last.node.operation, ops.Input):
+        if long[1:] or not last.node.inputs:
             found.update(long)
     return found
 

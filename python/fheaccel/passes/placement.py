@@ -19,10 +19,12 @@ from fheaccel.graph.ops import (
     Correlate,
     Graph,
     Input,
+    Keep,
     Linear,
     Node,
     Operation,
     Polynomial,
+    Recall,
     Watch,
 )
 from fheaccel.graph.steps import Placement, Step
@@ -151,6 +153,10 @@ class _Search:
         top = self._params.depth
         if isinstance(node.operation, Input):
             return range(top, top + 1)
+        if isinstance(node.operation, Keep | Recall):
+            level = node.operation.level
+            can_reach = self._params.bootstrap and level <= top
+            return range(level, level + can_reach)
         if isinstance(node.operation, Bootstrap):
             top = top if node.operation.level is None else min(top, node.operation.level)
             return range(top, top + 1 if self._params.bootstrap else 0)
@@ -174,7 +180,7 @@ class _Search:
         return {state: reached[state] for state in ranked[: _BEAM // 2] + cheapest[: _BEAM // 2]}
 
     def _cost(self, node: Node, level: int) -> float:
-        if isinstance(node.operation, Input):
+        if not node.inputs:
             return 0.0
         key = kind_of(node.operation), len(node.inputs), node.slots, level
         if key not in self._costs:
@@ -237,6 +243,8 @@ def _lowest_levels(
     """Everything runs, and every bootstrap stops, as low as what follows allows."""
     levels = [0] * len(nodes)
     for index, node in reversed(list(enumerate(nodes))):
+        if isinstance(node.operation, Keep | Recall):
+            levels[index] = node.operation.level
         if not isinstance(node.operation, Bootstrap):
             for i in node.inputs:
                 levels[i] = max(levels[i], levels[index] + operations.depth(node.operation))

@@ -6,13 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
+from fheaccel.circuits.linear.folding import Folded
 from fheaccel.circuits.linear.interleaving import Interleaved
 from fheaccel.devices import teams
 from fheaccel.devices.dataflows import Policy
 from fheaccel.graph import operations
 from fheaccel.graph.executor import Execution, execute, result_form
-from fheaccel.graph.matrix import RowMatrix
-from fheaccel.graph.ops import Bootstrap, Graph
+from fheaccel.graph.matrix import HybridMatrix, RowMatrix
+from fheaccel.graph.ops import Bootstrap, Graph, Keep, Node
 from fheaccel.graph.steps import Placement
 from fheaccel.params.parameters import SCALE_BITS, Params, ckks_params
 from fheaccel.params.security import MAX_LOG_PQ
@@ -48,6 +49,12 @@ class Needs:
     working_bytes: int  # Of one rank.
     model_bytes: int  # Of the weights that are stored whole.
 
+    def beside(self, other: Needs) -> Needs:
+        """For two programs that take turns on one device."""
+        working = max(self.working_bytes, other.working_bytes)
+        elapsed, ledger = self.elapsed[-1] + other.elapsed[-1], self.ledger.beside(other.ledger)
+        return Needs(ledger, (elapsed,), working, self.model_bytes + other.model_bytes)
+
 
 def plan(
     graph: Graph,
@@ -82,6 +89,16 @@ def plan(
     return chosen if params else _with_best_digits(chosen, alone, policy), alone
 
 
+def shared_params(first: Graph, second: Graph) -> Params:
+    """For two graphs that hand each other state."""
+    nodes = [node for graph in (first, second) for node in guards.with_watches(graph, None).nodes]
+    largest, bits = (
+        max(nodes, key=lambda node: node.bound),
+        max(first.scale_bits, second.scale_bits),
+    )
+    return _bootstrapped(largest, _BOOTSTRAP_DEPTH, bits, is_lean=True)
+
+
 def _time(params: Params, placement: Placement, policy: Policy) -> float:
     if policy.ranks > 1 and policy.machine:
         return Prices(params, policy).total(placement)
@@ -109,7 +126,7 @@ def measure(
     recorder.team = teams.part(recorder.team, 0, groups)
     ledger = recorder.ledger
     elapsed: list[float] = []
-    inputs = [[result_form(params, placement.steps[i]) for i in port] for port in placement.inputs]
+    inputs = [[result_form(params, placement.steps[i]) for i in port] for port in placement.given]
     execute(recorder, placement, inputs, lambda *_: elapsed.append(ledger.cost))
     limbs = [len(recorder.basis_of(result_form(params, step))) for step in placement.steps]
     most_limbs = 0
@@ -124,8 +141,9 @@ def measure(
         most_limbs = max(most_limbs, 2 * (scratch // members + live // len(recorder.team)))
     working_bytes = ledger.scratch_bytes + (most_limbs * 4 << params.log_n)
     matrices = {schedule.matrix for schedule, _, _ in ledger.matrices}
-    own = (each.matrix if isinstance(each, Interleaved) else each for each in matrices)
-    model_bytes = sum(each.weight.nbytes for each in own if isinstance(each, RowMatrix))
+    taken = (each.matrix if isinstance(each, Folded) else each for each in matrices)
+    own = {each.matrix if isinstance(each, Interleaved) else each for each in taken}
+    model_bytes = sum(x.weight.nbytes for x in own if isinstance(x, RowMatrix | HybridMatrix))
     return Needs(ledger, (*elapsed, ledger.cost), working_bytes, model_bytes)
 
 
@@ -145,44 +163,46 @@ def _steps(placement: Placement, params: Params, policy: Policy) -> Placement:
     return best if prices.total(best) < _WORTH_MOVES * min(rivals) else marked
 
 
-def _max_value(graph: Graph) -> float:
-    return rounded_up(_HEADROOM * max(1.0, *(node.bound for node in graph.nodes)))
+def _max_value(largest: Node) -> float:
+    return rounded_up(_HEADROOM * max(1.0, largest.bound))
 
 
 def _candidates(graph: Graph) -> list[Params]:
-    depth, max_value = total_depth(graph), _max_value(graph)
+    depth, largest = total_depth(graph), max(graph.nodes, key=lambda node: node.bound)
     slots = max(node.slots for node in graph.nodes)
-    explicit = any(isinstance(node.operation, Bootstrap) for node in graph.nodes)
+    explicit = any(isinstance(node.operation, Bootstrap | Keep) for node in graph.nodes)
     candidates = []
     if not explicit:
         with suppress(ParameterError):
             is_lean = graph.is_model and graph.scale_bits == min(SCALE_BITS)
             bits = graph.scale_bits if is_lean else max(graph.scale_bits, _LEVELLED_SCALE_BITS)
-            make = partial(ckks_params, depth, bits, max_value, is_lean=is_lean)
+            make = partial(ckks_params, depth, bits, _max_value(largest), is_lean=is_lean)
             params = make()
             if params.slots < slots:
                 params = make(log_n=slots.bit_length())
             candidates.append(params)
     if explicit or depth > _BOOTSTRAP_DEPTH or not candidates:
-        try:
-            bootstrapped = ckks_params(
-                min(depth, _BOOTSTRAP_DEPTH),
-                scale_bits=graph.scale_bits,
-                max_value=max_value,
-                log_n=max(MAX_LOG_PQ),
-                bootstrap=True,
-                is_lean=graph.is_model,
-            )
-        except ParameterError as error:
-            if candidates:
-                return candidates
-            largest = max(graph.nodes, key=lambda node: node.bound)
-            raise CompileError(
-                f"{largest.name} reaches {largest.bound:.3g}, too large for any parameters; "
-                "scale the data down"
-            ) from error
-        candidates.append(bootstrapped)
+        with suppress(*[CompileError] * bool(candidates)):
+            depth = min(depth, _BOOTSTRAP_DEPTH)
+            candidates.append(_bootstrapped(largest, depth, graph.scale_bits, graph.is_model))
     return candidates
+
+
+def _bootstrapped(largest: Node, depth: int, scale_bits: int, is_lean: bool) -> Params:
+    try:
+        return ckks_params(
+            depth,
+            scale_bits=scale_bits,
+            max_value=_max_value(largest),
+            log_n=max(MAX_LOG_PQ),
+            bootstrap=True,
+            is_lean=is_lean,
+        )
+    except ParameterError as error:
+        raise CompileError(
+            f"{largest.name} reaches {largest.bound:.3g}, too large for any parameters; "
+            "scale the data down"
+        ) from error
 
 
 def _check_fit(graph: Graph, params: Params) -> None:

@@ -93,7 +93,7 @@ def sample_at(placement: Placement, run: int, step: int, slot: int) -> int:
     """The one that has that slot of the step's result."""
     while inputs := placement.steps[step].node.inputs:
         step = inputs[0]
-    port = next(port for port in placement.inputs if step in port)
+    port = next(port for port in placement.given if step in port)
     copy = port.index(step) * placement.copies // len(port)
     return run * placement.samples + copy * placement.width + slot % placement.width
 

@@ -31,8 +31,8 @@ def simulate(
 ) -> tuple[list[Array], dict[int, str]]:
     """Each output's slots, and for each sample that left a range the first layer where it did.
 
-    Each port's slots, in and out, have the shape (ciphertexts, runs, slots). Decryption adds noise
-    of the `added` deviation to each output.
+    Each port's slots, in and out, have the shape (ciphertexts, runs, slots), and any state is the
+    last port. Decryption adds noise of the `added` deviation to each output.
     """
     if params.plain_modulus:
         return _run_exactly(params.plain_modulus, placement, inputs), {}
@@ -46,7 +46,7 @@ def simulate(
             for first in range(0, inputs[0].shape[1], size)
         ]
     outputs = (np.concatenate(parts, axis=1) for parts in zip(*groups, strict=True))
-    return list(map(ev.perturb, outputs, [*added, 0.0])), strays
+    return list(map(ev.perturb, outputs, [*added, 0.0, 0.0])), strays
 
 
 def _run_exactly(modulus: int, placement: Placement, inputs: Sequence[Array]) -> list[Array]:
@@ -80,10 +80,10 @@ def _run(
         for i in node.inputs if limit < np.inf else ():
             check(node, i, value_of(i), limit)
 
-    levels = [[ev.params.levels[placement.steps[i].level] for i in p] for p in placement.inputs]
+    levels = [[ev.params.levels[placement.steps[i].level] for i in p] for p in placement.given]
     values = [list(map(ev.encrypt, port, at)) for port, at in zip(inputs, levels, strict=True)]
     outputs = execute(ev, placement, values, observe)
-    for steps, port in () if placement.guard else zip(placement.outputs, outputs, strict=True):
+    for steps, port in () if placement.guard else zip(placement.made, outputs, strict=True):
         for index, x in zip(steps, port, strict=True):
             check(placement.steps[index].node, index, x, ev.params.max_value)
     return [np.stack([x.data for x in port]) for port in outputs]

@@ -115,7 +115,8 @@ class Endpoints:
         self._store.require(client)
         job = self._jobs.admit(client, name)
         try:
-            most = protocol.most_runs(spec) * spec.run_bytes + protocol.HEADER_BYTES
+            largest = max(spec.run_bytes, (spec.step or spec).run_bytes)
+            most = protocol.most_runs(spec) * largest + protocol.HEADER_BYTES
             inputs = await run_in_threadpool(self._inputs, await self._read(request, most))
         except BaseException:
             self._jobs.drop(client, name)
@@ -173,7 +174,8 @@ class Endpoints:
         if file.kind != EncryptedBatch.__name__:
             raise InputError("the body does not hold encrypted inputs; send client.encrypt(...)")
         runs = protocol.most_runs(spec)
-        if len(file) > 2 * runs * sum(map(len, spec.input_levels)):  # Each grows as it is read.
+        ciphertexts = max(sum(map(len, each.input_levels)) for each in (spec, spec.step or spec))
+        if len(file) > 2 * runs * ciphertexts:  # Each grows as it is read.
             raise ServiceError(
                 f"a request takes at most {runs} runs of the program; send the batch in parts",
                 HTTPStatus.REQUEST_ENTITY_TOO_LARGE,

@@ -132,7 +132,7 @@ class Remote:
         """
         check_progress(progress)
         require_type(inputs, EncryptedBatch, "a server's input (client.encrypt)")
-        spec, report = self.client.spec, progress or no_progress
+        spec, report = self.client.spec.of(inputs.program_id), progress or no_progress
         if inputs.program_id != spec.program_id or inputs.is_result:
             raise MismatchError("these are not inputs of the served program; use client.encrypt")
         require_same_secret(inputs, self.client.key, "the inputs and the connection's client")

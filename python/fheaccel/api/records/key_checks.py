@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fheaccel._native import Poly
-from fheaccel.api.batch import EncryptedBatch
+from fheaccel.api.batch import Cursor, EncryptedBatch
 from fheaccel.api.ciphertext import Ciphertext
 from fheaccel.api.gsw import GswCiphertext
 from fheaccel.api.keyset import EvaluationKeys
@@ -80,6 +80,8 @@ def check_key_record(record: Any, params: Params) -> None:
         case Snapshot():
             results = (x for run in record.results for port in run for x in port)
             require(all(x.level == params.levels[0] for x in results), "a result is not finished")
+        case Cursor(conversation, step):
+            require(_DIGEST.fullmatch(conversation) and step >= 0, "its step is impossible")
         case EncryptedBatch():
             require(record.samples and (record.count is None or record.count > 0), "it is empty")
 

@@ -32,6 +32,10 @@ def check_program_record(record: Any, params: Params) -> None:
     match record:
         case matrix.Factor() | matrix.FactoredMatrix() | matrix.RowMatrix() | Skew():
             require(_is_matrix(record, params.slots), "a matrix is malformed")
+        case matrix.HybridMatrix(weight, rows, length, columns):
+            fits = all(are_slots(x, columns) for x in (rows, length)) and columns <= rows * length
+            fits &= _is_real(weight, 2) and len(weight) <= rows and weight.shape[-1] <= length
+            require(fits and are_slots(columns, params.slots), "a matrix is malformed")
         case ops.Node():
             require(_is_node(record, params), "a node does not fit its operation")
         case ops.Port():
@@ -101,6 +105,8 @@ def _is_node(node: ops.Node, params: Params) -> bool:
     if params.plain_modulus:
         return False
     match operation:
+        case ops.Keep(_, level) | ops.Recall(_, level):
+            return count == isinstance(operation, ops.Keep) and 0 <= level <= params.depth
         case ops.Watch(levels, quiet, limit, gain):
             is_finite = _LEAST_QUIET <= quiet <= limit <= 2 and 0 < levels <= _MOST_WATCH_LEVELS
             return count == 1 and is_finite and 0 < gain < _MOST_GAIN
@@ -143,6 +149,9 @@ def _check_port(port: ops.Port, params: Params) -> None:
         is_known = port.finish in ops.STEEPEST and not (port.is_complex or params.plain_modulus)
         has_axis = port.finish == ops.SIGMOID or 0 <= port.finish_axis < len(port.shape)
         require(is_known and has_axis, "an output's last function is unknown")
+    if (table := port.table) is not None:
+        require(_is_real(table, 2) and table.shape[1:] == port.shape[-1:], "its table does not fit")
+        limits.PREPARED_VALUES.check(math.prod(port.result_shape))
     if port.scaling:
         parts = port.scaling.centres, port.scaling.spreads
         fits = all(_is_real(x, 1) and x.size == positions.size for x in parts)
@@ -163,7 +172,7 @@ def _check_wiring(
             found = {min(max(found), slots)} if min(found) >= operation.width else set()
             require(found, f"node {index} has other slots")
         require(found <= {slots}, f"node {index} has other slots")
-    given = [index for index, node in enumerate(nodes) if not node.inputs]
+    given = [index for index, node in enumerate(nodes) if isinstance(node.operation, ops.Input)]
     require(inputs and sorted(i for port in inputs for i in port) == given, "its inputs are wrong")
     has_results = outputs and all(are_indices(port, len(nodes)) for port in outputs)
     require(has_results, "its outputs are wrong")
@@ -177,6 +186,8 @@ def _check_placement(placement: Placement, params: Params) -> None:
         needed = step.level + operations.depth(operation)
         needed *= not isinstance(operation, ops.Bootstrap)
         fits = all(steps[i].level >= needed for i in step.node.inputs)
+        if isinstance(operation, ops.Keep | ops.Recall):
+            fits &= step.level == operation.level
         require(fits and 0 <= step.level <= params.depth, f"step {index} has an impossible level")
         if operations.leads_pair(operation):
             other = steps[index + 1]
@@ -200,6 +211,19 @@ def _check_program(program: Program) -> None:
     require(has_inputs and stated == placed, "its steps do not fit its inputs and outputs")
     _check_client_side(program.graph.inputs, program.graph.preparation, program.legend.inputs)
     _check_labels(program.graph.outputs, program.legend.labels)
+    if step := program.step:
+        kept = _state(placement, ops.Keep)
+        fits = kept and kept == _state(step.placement, ops.Keep) == _state(
+            step.placement, ops.Recall
+        )
+        fits = fits and not (placement.state(ops.Recall) or step.step)
+        is_alone = {placement.samples, step.placement.samples, program.batch} == {1}
+        require(fits and is_alone and step.ranks == program.ranks, "its step does not follow it")
+
+
+def _state(placement: Placement, kind: type[ops.Keep | ops.Recall]) -> list[tuple[int, int]]:
+    steps = (placement.steps[i] for port in placement.state(kind) for i in port)
+    return [(step.level, step.node.slots) for step in steps]
 
 
 def _check_sharing(ports: Sequence[ops.Port], width: int, copies: int, params: Params) -> None:
@@ -227,6 +251,11 @@ def _check_spec(spec: Spec) -> None:
     require(fits, "its outputs' noise is impossible")
     _check_client_side(ports, spec.preparation, spec.legend.inputs)
     _check_labels(spec.outputs, spec.legend.labels)
+    if step := spec.step:
+        tokens = spec.preparation and spec.preparation.tokens
+        shapes = [(tokens, *port.result_shape) for port in step.outputs if len(port.shape) == 1]
+        fits = len(step.outputs) == 1 and shapes == [port.result_shape for port in spec.outputs]
+        require(fits and step.argument_shapes == [(1,)] * 2 and not step.step, "its step is wrong")
 
 
 def _check_labels(outputs: Sequence[ops.Port], labels: Sequence[str]) -> None:

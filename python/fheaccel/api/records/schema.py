@@ -7,7 +7,7 @@ import hashlib
 import typing
 from typing import Any
 
-from fheaccel.api.batch import EncryptedBatch
+from fheaccel.api.batch import Cursor, EncryptedBatch
 from fheaccel.api.ciphertext import Ciphertext
 from fheaccel.api.client import Client
 from fheaccel.api.gsw import GswCiphertext
@@ -47,7 +47,14 @@ CLASSES: dict[str, Any] = {
     for kind in (
         *filter(dataclasses.is_dataclass, KINDS),
         *(Chain, LeanChain, PrefixChain, SplitChain, Level, Value, Noise, Witness, keys.KeyShape),
-        *(matrix.Factor, matrix.FactoredMatrix, matrix.RowMatrix, Interleaved, Skew),
+        *(
+            matrix.Factor,
+            matrix.FactoredMatrix,
+            matrix.RowMatrix,
+            matrix.HybridMatrix,
+            Interleaved,
+            Skew,
+        ),
         *(
             ops.Graph,
             ops.Node,
@@ -57,7 +64,7 @@ CLASSES: dict[str, Any] = {
             Guard,
             *typing.get_args(ops.Operation),
         ),
-        *(Arrangement, Machine, Placement, Step, Legend, Pictures, Texts, Columns),
+        *(Arrangement, Cursor, Machine, Placement, Step, Legend, Pictures, Texts, Columns),
         *(preparation.Preparation, *typing.get_args(preparation.Step)),
     )
 }

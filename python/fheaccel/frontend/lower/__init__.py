@@ -33,6 +33,7 @@ _WRITERS: dict[type, Callable[[Context, int], Packed]] = {
     ir.Product: product.write,
     ir.Function: function.write,
     ir.Contract: contract.write,
+    ir.Attend: contract.write,
     ir.Softmax: softmax.write,
     ir.Normalise: normalise.write,
 }
@@ -49,7 +50,8 @@ def write_graph(context: Context) -> Graph:
         x = context.tensors.get(output.layer)
         x = x if x and x.is_clean else context.sum(output.layer).read()
         own = port(x, output.shape, output.batch_axis)
-        graph.outputs.append(replace(own, finish=output.finish, finish_axis=output.finish_axis))
+        own = replace(own, finish=output.finish, finish_axis=output.finish_axis)
+        graph.outputs.append(replace(own, table=output.table))
     # An inverse magnifies noise, and a comparison's gap leaves no room for it.
     if not (context.compares or any(node.reserve for node in graph.nodes)):
         graph.scale_bits = _RELU_SCALE_BITS if _has_only_relus(graph) else _SMOOTH_SCALE_BITS

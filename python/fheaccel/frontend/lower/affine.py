@@ -13,7 +13,7 @@ from fheaccel.frontend.lower.blocks import blocks, is_in_place, largest_image
 from fheaccel.frontend.lower.layout import Layout, Packed
 from fheaccel.graph import ops
 from fheaccel.graph.builder import GraphBuilder
-from fheaccel.graph.matrix import Factor, FactoredMatrix
+from fheaccel.graph.matrix import Factor, FactoredMatrix, HybridMatrix
 from fheaccel.support.arrays import Array, rounded_up
 from fheaccel.support.caching import cached_property
 
@@ -44,6 +44,7 @@ class Sum:
     peak: float
     margin: float
     is_shown: bool  # Whether the spec shows its range.
+    room: int = 0  # The slots that a dense product may spread a short vector over, for a level.
 
     @cached_property
     def limit(self) -> float:
@@ -95,19 +96,30 @@ class Sum:
         self, term: Term, unit: float | Array, bound: float, reserve: int, summands: list[list[int]]
     ) -> None:
         x, masked = term.x, dict[int, int]()
-        for block in blocks(term.linear.scaled(x.unit / unit), x, self.layout):
+        for block in blocks(term.linear.scaled(x.unit / unit), x, self.layout, self.room):
             build, node = self.build.on(block.target, len(summands)), x.nodes[block.source]
             if block.mask is not None:
                 if node not in masked:
                     source = self.build.on(block.source, len(x.nodes))
                     masked[node] = source.scale(node, block.mask, reserve=reserve and reserve + 2)
                 node = masked[node]
+            if isinstance(matrix := getattr(block.operation, "matrix", None), HybridMatrix):
+                node = self._spread(node, matrix, reserve + 2)
             levels = reserve and reserve + 1
             if isinstance(block.operation, ops.Scale):
                 node = build.scale(node, block.operation.weight, bound, levels)
             else:
                 node = build.node(block.operation, [node], max(bound, block.gain * x.bound), levels)
             summands[block.target].append(node)
+
+    def _spread(self, node: int, matrix: HybridMatrix, reserve: int) -> int:
+        """Queries, keys and values share it."""
+
+        def write() -> int:
+            spreading = ops.Linear(matrix.spreading)
+            return self.build.node(spreading, [node], self.build.bound(node), reserve)
+
+        return self.build.once((node, matrix.rows, matrix.columns), write)
 
     def _zero(self, build: GraphBuilder, bound: float) -> int:
         x = self.terms[0].x

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,11 +11,12 @@ from fheaccel.frontend.linear_map import LinearMap, is_uniform
 from fheaccel.frontend.lower.layout import Layout, Packed
 from fheaccel.graph import ops
 from fheaccel.graph.builder import shortest
-from fheaccel.graph.matrix import FactoredMatrix, RowMatrix
+from fheaccel.graph.matrix import FactoredMatrix, HybridMatrix, RowMatrix
 from fheaccel.support.arrays import Array, Plain
 
 _MOST_ROW_ENTRIES = 1 << 28
 _SMALL_COLUMNS = 512  # A general matrix is then cheaper than a level for a mask.
+_LEAST_SAVED_DIAGONALS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,9 +29,11 @@ class Block:
     gain: float = 0.0
 
 
-def blocks(linear: LinearMap, x: Packed, layout: Layout) -> list[Block]:
+def blocks(linear: LinearMap, x: Packed, layout: Layout, room: int = 0) -> list[Block]:
     if is_in_place(linear, x.layout, layout):
         return list(_gains(linear, x, layout))
+    if room and (hybrid := _hybrid_matrices(linear, x.layout, layout, room)):
+        return hybrid
     in_rows = _row_matrices(linear, x, layout) if x.layout.row else None
     return list(_matrices(linear, x.layout, layout)) if in_rows is None else in_rows
 
@@ -85,20 +88,52 @@ def _row_matrices(linear: LinearMap, x: Packed, layout: Layout) -> list[Block] |
     is_live, rows = image.any(axis=1), _as_rows(source, probe)
     # Each sum is held to the size of its own terms, in the matrix's single precision.
     found, sizes = (rows[is_live].astype(each.dtype) @ each.T for each in (matrix, np.abs(matrix)))
-    if not is_live.any() or (np.abs(found - image[is_live]) > 4e-6 * sizes).any():
+    gains = _row_gains(found, image[is_live])
+    if not is_live.any() or (np.abs(found - image[is_live] / gains[:, None]) > 4e-6 * sizes).any():
         return None
-    needs_mask = rows[~is_live].any() or not (x.is_clean or is_live.all())
+    by_row = np.zeros(len(image))
+    by_row[is_live], matrix = gains / gains[-1], matrix * matrix.dtype.type(gains[-1])
+    needs_mask = rows[~is_live].any() or not (x.is_clean or is_live.all()) or np.ptp(gains) > 0
     if needs_mask and linear.columns <= _SMALL_COLUMNS:
         return None
-    mask = np.repeat(is_live, row).astype(np.float64) if needs_mask else None
-    result = []
-    for target, band in enumerate(np.vsplit(matrix, layout.ciphertexts)):
+    mask = np.repeat(by_row, row) if needs_mask else None
+    return [
+        Block(target, column, ops.Linear(RowMatrix(weight, row, layout.slots)), mask)
+        for target, column, weight in _parts(matrix, source, layout)
+    ]
+
+
+def _row_gains(found: Array, wanted: Array) -> Array:
+    """The power of two between each pair of rows. A decoder's first token has its own range."""
+    with np.errstate(all="ignore"):
+        logs = np.log2(np.linalg.norm(wanted, axis=1) / np.linalg.norm(found, axis=1))
+    return np.asarray(2 ** np.where(np.isfinite(logs), logs.round(), 0))
+
+
+def _parts(matrix: Array, source: Layout, target: Layout) -> Iterator[tuple[int, int, Array]]:
+    """Between each pair of ciphertexts that it connects, without the last rows and columns if
+    those are zero."""
+    for row, band in enumerate(np.vsplit(matrix, target.ciphertexts)):
         for column, block in enumerate(np.hsplit(band, source.ciphertexts)):
             if block.any():
                 height, width = (np.flatnonzero(block.any(axis))[-1] + 1 for axis in (1, 0))
-                weight = RowMatrix(block[:height, :width].copy(), row, layout.slots)
-                result.append(Block(target, column, ops.Linear(weight), mask))
-    return result
+                yield row, column, block[:height, :width].copy()
+
+
+def _hybrid_matrices(linear: LinearMap, source: Layout, target: Layout, room: int) -> list[Block]:
+    """If it is one dense matrix, on a vector that leaves most of the room empty."""
+    rows, length = target.slots, source.slots
+    columns = min(room, rows * length // 2)
+    saved = min(rows, length) - rows * length // max(columns, 1) - columns // rows
+    if len(linear.mixers) != 1 or saved < _LEAST_SAVED_DIAGONALS:
+        return []
+    groups, taps, positions = (read := linear.mixers[0].source).shape
+    if groups * positions > 1 or len(np.unique(read)) < taps:
+        return []
+    source, target = (replace(each, row=each.slots) for each in (source, target))
+    shape = target.ciphertexts * rows, source.ciphertexts * length
+    parts = _parts(_in_one_row(linear, source, target, 0, shape), source, target)
+    return [Block(i, j, ops.Linear(HybridMatrix(x, rows, length, columns))) for i, j, x in parts]
 
 
 def _precision(linear: LinearMap) -> np.dtype:

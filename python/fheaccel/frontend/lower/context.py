@@ -15,6 +15,7 @@ from fheaccel.frontend.ends import SCALED_BOUND
 from fheaccel.frontend.linear_map import LinearMap
 from fheaccel.frontend.lower import following
 from fheaccel.frontend.lower.affine import Sum, Term
+from fheaccel.frontend.lower.heads import Cache
 from fheaccel.frontend.lower.layout import Layout, Packed
 from fheaccel.frontend.lower.tokens import Tokens
 from fheaccel.graph import ops
@@ -53,6 +54,8 @@ class Context:
         self.tensors: dict[int, Packed] = {}
         # The factors that a softmax has left to its reader, one for each group of heads.
         self.pending_scales: dict[int, list[int]] = {}
+        self.caches: dict[int, Cache] = {}
+        self.is_one_token = any(isinstance(x, ir.State) for x in network.inputs.values())
         self.port_steps: list[int] = []  # The client's step for each input port.
         self._root, self._client, self._shown = GraphBuilder(), client, _shown(network)
         self._layouts: dict[int, Layout] = {}
@@ -76,7 +79,11 @@ class Context:
         return isinstance(operation, ir.Affine) and bool(reader) and not _is_affine(reader)
 
     def margin(self, layout: Layout) -> float:
-        return (TOKEN_MARGIN if layout.row else MARGIN) * self.widening(layout.positions.size)
+        usual = TOKEN_MARGIN if self.has_tokens(layout) else MARGIN
+        return usual * self.widening(layout.positions.size)
+
+    def has_tokens(self, layout: Layout) -> bool:
+        return bool(layout.row) or self.is_one_token
 
     def widening(self, size: int) -> float:
         return widening(self._rows, size) if self._rows else 1.0
@@ -114,7 +121,8 @@ class Context:
             terms = [self._term(index, LinearMap.identity(layer.size), peak, layout, build, ())]
             if isinstance(layer.operation, ir.Affine | ir.Product):  # Its range has its errors too.
                 peak = terms[0].x.bound * float(terms[0].x.unit) / margin / (1 + 1e-12)
-        return Sum(build, layout, terms, constant, peak, margin, index in self._shown)
+        room = self.max_slots * self.is_one_token
+        return Sum(build, layout, terms, constant, peak, margin, index in self._shown, room)
 
     def send(self, index: int) -> Packed:
         """One of the model's arguments, as the program's next port."""
@@ -166,10 +174,10 @@ class Context:
     ) -> Term:
         if self._is_sent(index) and not linear.mixers:
             gains = LinearMap.identity(linear.rows).scaled(linear.gain)
-            return Term(gains, self._send_prepared(index, linear.source, layout), peak)
+            return Term(gains, self.send_prepared(index, linear.source, layout), peak)
         if self._is_sent(index):
             everything = np.arange(linear.columns)
-            x = self._send_prepared(index, everything, self.layout_of(index))
+            x = self.send_prepared(index, everything, self.layout_of(index))
         else:
             x = self.tensors[index]
         if isinstance(x.unit, np.ndarray):
@@ -177,7 +185,7 @@ class Context:
             linear = LinearMap.identity(linear.columns).scaled(x.unit / largest).then(linear)
             x = replace(x, unit=largest)
         term = Term(linear, x, peak)
-        if linear.mixers and linear.rows > _SMALL_ELEMENTS:
+        if linear.mixers and linear.rows > _SMALL_ELEMENTS and not self.is_one_token:
             own = following.following(linear, x.layout, shape, self.max_slots)
             if (
                 own
@@ -188,7 +196,7 @@ class Context:
                 return Term(LinearMap.identity(linear.rows), near, peak)
         return term
 
-    def _send_prepared(self, index: int, source: Array, layout: Layout) -> Packed:
+    def send_prepared(self, index: int, source: Array, layout: Layout) -> Packed:
         """The client gathers each ciphertext's slots. Those that would be equal are sent once."""
         operation = self.network.layers[index].operation
         assert isinstance(operation, ir.Input)

@@ -6,14 +6,13 @@ do, or the left one holds such pairs and the result has rows again.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from fheaccel.circuits.linear.correlation import Skew
 from fheaccel.frontend import ir
+from fheaccel.frontend.lower import cache
 from fheaccel.frontend.lower.affine import Sum
 from fheaccel.frontend.lower.context import Context
+from fheaccel.frontend.lower.heads import Heads
 from fheaccel.frontend.lower.layout import Layout, Packed
 from fheaccel.graph import ops
 from fheaccel.graph.builder import GraphBuilder
@@ -22,55 +21,11 @@ from fheaccel.support.arrays import next_power_of_two
 _LEVELS = 2
 
 
-@dataclass(frozen=True)
-class _Heads:
-    """Each row holds several heads side by side, and a group of ciphertexts has the same heads."""
-
-    count: int
-    rows: int
-    row: int
-    width: int
-
-    @property
-    def skew(self) -> Skew:
-        return Skew(self.rows * self.row, self.row, self.width)
-
-    @property
-    def groups(self) -> range:
-        return range(-(-self.count * self.width // self.row))
-
-    def parts(self, features: int) -> int:
-        """The ciphertexts in a group."""
-        return -(-features // self.width)
-
-    def of_features(self, tokens: int, features: int, tokens_last: bool = False) -> Layout:
-        head, token, feature = np.ogrid[: self.count, :tokens, :features]
-        positions = self._positions(head, token, feature, self.parts(features))
-        positions = positions.swapaxes(1, 2) if tokens_last else positions
-        return Layout.split(positions, self.rows * self.row, self.row)
-
-    def of_pairs(self, tokens: int, others: int) -> Layout:
-        head, token, other = np.ogrid[: self.count, :tokens, :others]
-        positions = self._positions(head, token, (other - token) % self.rows, self.parts(self.rows))
-        return Layout.split(positions, self.rows * self.row, self.row, self.width)
-
-    def shifts(self, tokens: int, others: int) -> list[int]:
-        """The rotation at which each ciphertext of a group's diagonals begins."""
-        blocks = np.unique(np.arange(1 - tokens, others) % self.rows // self.width)
-        return [int(block) * self.width * self.row for block in blocks]
-
-    def _positions(
-        self, head: np.ndarray, token: np.ndarray, place: np.ndarray, parts: int
-    ) -> np.ndarray:
-        group, start = np.divmod(head * self.width, self.row)
-        part, place = np.divmod(place, self.width)
-        return np.asarray(((group * parts + part) * self.rows + token) * self.row + start + place)
-
-
 def waits_for_softmax(context: Context, index: int) -> bool:
     """Whether these are scores, which the softmax that reads them writes in its own unit."""
     layer, reader = context.network.layers[index], context.only_reader(index)
     is_pairs = isinstance(layer.operation, ir.Contract) and index in context.tokens.pairs
+    is_pairs |= isinstance(layer.operation, ir.Attend) and not layer.operation.mixes
     return is_pairs and reader is not None and isinstance(reader.operation, ir.Softmax)
 
 
@@ -89,20 +44,22 @@ def takes_unnormalised(context: Context, index: int, layout: Layout) -> bool:
 
 
 def write(context: Context, index: int, unit: float = 0.0) -> Packed:
+    if isinstance(context.network.layers[index].operation, ir.Attend):
+        return cache.attend(context, index, unit)
     mixes = context.network.layers[index].inputs[0] in context.tokens.pairs
     return _mix(context, index) if mixes else _pair_up(context, index, unit)
 
 
-def _heads(context: Context, layer: ir.Layer, features: int) -> _Heads:
+def _heads(context: Context, layer: ir.Layer, features: int) -> Heads:
     assert isinstance(layer.operation, ir.Contract)
     row = context.tokens.row(rows := context.tokens.rows_of(layer))
-    return _Heads(layer.operation.sizes[0], rows, row, min(next_power_of_two(features), row))
+    return Heads(layer.operation.sizes[0], rows, row, min(next_power_of_two(features), row))
 
 
 def _pair_up(context: Context, index: int, unit: float) -> Packed:
     layer, build = context.network.layers[index], context.builder(index)
     assert isinstance(layer.operation, ir.Contract)
-    (_, m, n, k), (left, right) = layer.operation.sizes, layer.inputs
+    (_, m, n, k), (left, right) = layer.operation.sizes, layer.inputs[:2]
     heads = _heads(context, layer, k)
     queries, keys = (context.sum(i, heads.of_features(t, k)) for i, t in ((left, m), (right, n)))
     layout, parts = heads.of_pairs(m, n), heads.parts(k)
@@ -112,7 +69,8 @@ def _pair_up(context: Context, index: int, unit: float) -> Packed:
     if layer.operation.is_centred:
         ys = _centred(build, keys, heads, n)
     else:
-        ys = list(keys.write(keys.limit, reserve=_LEVELS).nodes)
+        ys = list(keys.write(keys.limit, reserve=_reserve(layer)).nodes)
+        cache.begin(context, index, heads, ys, keys.limit)
     product, nodes = ops.Correlate(heads.skew, transposed=True), []
     for stream, group in build.each(heads.groups):
         for shift in heads.shifts(m, n):
@@ -123,7 +81,12 @@ def _pair_up(context: Context, index: int, unit: float) -> Packed:
     return Packed(tuple(nodes), layout, unit, 1.0, is_clean=heads.width <= heads.rows)
 
 
-def _centred(build: GraphBuilder, keys: Sum, heads: _Heads, count: int) -> list[int]:
+def _reserve(layer: ir.Layer) -> int:
+    """For its right factor."""
+    return max(_LEVELS, cache.LEVEL + 1) if layer.inputs[2:] else _LEVELS
+
+
+def _centred(build: GraphBuilder, keys: Sum, heads: Heads, count: int) -> list[int]:
     """Less their mean. If all the rows are in use, that takes only whole factors, and no level."""
     is_full = count == heads.rows
     share = 1 / count if is_full else 1.0
@@ -145,12 +108,13 @@ def _centred(build: GraphBuilder, keys: Sum, heads: _Heads, count: int) -> list[
 def _mix(context: Context, index: int) -> Packed:
     layer, build = context.network.layers[index], context.builder(index)
     assert isinstance(layer.operation, ir.Contract)
-    (_, m, n, k), (left, right) = layer.operation.sizes, layer.inputs
+    (_, m, n, k), (left, right) = layer.operation.sizes, layer.inputs[:2]
     heads = _heads(context, layer, context.layout_of(left).width or n)
     scales = context.pending_scales.pop(left, None)
     weights = context.tensors[left] if scales else context.sum(left, heads.of_pairs(m, k)).read()
     values = context.sum(right, heads.of_features(k, n, tokens_last=True))
-    ys = values.write(values.limit, reserve=_LEVELS).nodes
+    ys = values.write(values.limit, reserve=_reserve(layer)).nodes
+    cache.begin(context, index, heads, ys, values.limit)
     layout, shifts, parts = heads.of_features(m, n), heads.shifts(m, k), heads.parts(n)
     unit = values.limit * float(weights.unit)
     limit = context.rounded(index, context.margin(layout) * context.ranges[index].peak())

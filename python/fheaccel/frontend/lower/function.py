@@ -54,7 +54,8 @@ def write(context: Context, index: int) -> Packed:
         chosen = [_around_span(context, index)] * len(reaches)
     examples = np.concatenate(seen.examples).astype(np.float64)
     _require_fit(layer, max(chosen, key=lambda plan: plan.radius), examples)
-    shares = 1.0 if x.layout.row else channel_shares(context.network, context.ranges, index)
+    has_tokens = context.has_tokens(x.layout)
+    shares = 1.0 if has_tokens else channel_shares(context.network, context.ranges, index)
     if _may_widen(x, chosen):
         wider, levels = fit(context.rounded(index, x.proved)), polynomial.depth(chosen[0].series)
         # Where it takes no more levels, a right answer for every input is better than a witness.

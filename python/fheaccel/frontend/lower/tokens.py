@@ -56,7 +56,7 @@ class Tokens:
     def _pass_back(self, layer: ir.Layer, wish: Wish | None) -> None:
         match layer.operation:
             case ir.Contract((count, m, n, k)):
-                rows, (left, right) = self.rows_of(layer), layer.inputs
+                rows, (left, right) = self.rows_of(layer), layer.inputs[:2]
                 mixes = left in self.pairs
                 self._widest = max(self._widest, count * next_power_of_two(n if mixes else k))
                 tokens = np.indices((count, n, k), np.int32)[2 if mixes else 1].ravel()

@@ -84,7 +84,7 @@ def profile_of(params: Params, placement: Placement, policy: Policy) -> Profile:
 def whole_program(params: Params, placement: Placement, policy: Policy) -> Block:
     def circuit(ev: TracedEvaluator, inputs: list[Value]) -> list[Value]:
         values = iter(inputs)
-        ports = [[next(values) for _ in port] for port in placement.inputs]
+        ports = [[next(values) for _ in port] for port in placement.given]
         results = execute(ev, placement, ports, lambda i, _: ev.begin_step(names[i]))
         return [x for port in results for x in port]
 

@@ -27,6 +27,16 @@ class Ledger:
     waste: float = 0.0  # What all the ranks spend besides, on the policy's machine.
     scratch_bytes: int = 0  # The most that one operation needs beside its operands.
 
+    def beside(self, other: Ledger) -> Ledger:
+        return Ledger(
+            self.switches + other.switches,
+            self.batches | other.batches,
+            self.matrices | other.matrices,
+            self.cost + other.cost,
+            self.waste + other.waste,
+            max(self.scratch_bytes, other.scratch_bytes),
+        )
+
     @property
     def all_keys(self) -> keys.KeyPlan:
         return keys.merged((flow.key_name(name), flow.key_shape) for name, flow in self.switches)
