@@ -76,18 +76,23 @@ class Decoder:
         openings = [row[:size] for row in rows if len(row) >= size]
         count = max(_WRITTEN_TOKENS // context // 4, 1)
         random = np.random.default_rng(0)
-        words = random.integers(min(len(self.tokenizer), 8192), size=(2 * count, 1)).tolist()
+        words = random.choice(np.unique(np.concatenate(rows)), (2 * count, 1)).astype(int).tolist()
         chosen = [openings[i] for i in random.integers(len(openings), size=2 * count)]
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             for starts, samples in (chosen[::2], False), (chosen[1::2], True), (words, True):
-                rows += self._continued(starts, context - len(starts[0]), samples)
+                written = self._continued(starts, context - len(starts[0]), samples)
+                rows += [row[: 1 + self._length(row[1:])] for row in written]
         return padded([row for row in rows if row], context, 0)
 
     def greedy(self, prompt: Sequence[int], count: int) -> list[int]:
         """PyTorch's, up to the end of the text."""
         tokens = self._continued([prompt], count, False)[0][len(prompt) :]
-        return tokens[: next((i + 1 for i, x in enumerate(tokens) if x in self.stop), count)]
+        return tokens[: self._length(tokens) + 1]
+
+    def _length(self, ids: Sequence[int]) -> int:
+        """Before the end of the text."""
+        return next((at for at, each in enumerate(ids) if each in self.stop), len(ids))
 
     def _continued(
         self, rows: Sequence[Sequence[int]], count: int, samples: bool

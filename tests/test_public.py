@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import typing
 from pathlib import Path
+from unittest import mock
 
 import typer
 
@@ -41,6 +42,8 @@ def objects():
     yield from (program.report(), program.report().layers[0])
     yield from (profile, profile.kernels[0], fa.accel.project(profile, "f1"))
     yield fa.accel.machine("h100-8")
+    with mock.patch("fheaccel.serve.remote.Link"), mock.patch("fheaccel.serve.remote._credential"):
+        yield fa.connect("localhost", client)
 
 
 def python_lines():

@@ -299,9 +299,8 @@ def test_products_with_zero_and_one(device, scheme):
         assert_close(secret.decrypt(zero), [0, 0, 0])
         assert_close(secret.decrypt(zero + x * 1), values)
     assert_close(secret.decrypt(x * np.ones(3)), values)
-    for product in lambda: x @ np.eye(3), lambda: np.eye(3) @ x:
-        with pytest.raises(errors.InputError, match=r"torch\.nn\.Linear"):
-            product()
+    for product in x @ np.eye(3), np.eye(3) @ x:
+        assert_close(secret.decrypt(product), values)
 
 
 def test_a_product_with_almost_zero_is_no_overflow(device):

@@ -19,7 +19,7 @@ def run(request, device):
             server = fa.Server(program, client.evaluation_keys(), device)
             return client.decrypt(server(client.encrypt(*inputs)))
         secret = fa.SecretKey(params)
-        context = fa.Context(secret.evaluation_keys([1, 2, 4, -1, -3, -6, -9, -12]), device)
+        context = fa.Context(secret.evaluation_keys([1, 2, 4, -1, -2, -3, -6, -9, -12]), device)
         return secret.decrypt(function(*(secret.encrypt(x).to(context) for x in inputs)))
 
     return run
@@ -65,11 +65,13 @@ def test_ciphertexts_of_unequal_length_add_with_zeros(run):
 
 def test_other_lengths_are_refused(run):
     for function in (lambda x: x * [1, 2], lambda x: np.ones(4) + x, lambda x: x / [1, 2]):
-        with pytest.raises(InputError, match="and the encrypted vector 3; give as many"):
+        with pytest.raises(InputError, match=r"shapes .*\(3,\).* do not broadcast"):
             run(function, [1, 2, 3])
+
+
+def test_one_encrypted_value_multiplies_all_of_a_vector(run):
     for inputs in ([0.5], [1, 2, 3]), ([1, 2, 3], [0.5]):
-        with pytest.raises(InputError, match="one value is not broadcast"):
-            run(lambda x, y: x * y, *inputs)
+        assert run(lambda x, y: x * y, *inputs) == pytest.approx([0.5, 1, 1.5], abs=1e-6)
 
 
 def test_a_rotation_lengthens_a_vector_only_up_to_its_slots():

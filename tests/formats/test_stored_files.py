@@ -31,8 +31,8 @@ def test_stored_files_still_compute(folder, device):
     stored = stored_files.load_case(folder)
     if folder.name in stored_files.SCHEMES:
         pairs = list(stored_files.compute_with_keys(stored, device))
-    elif folder.name == "bootstrap":
-        pairs = list(stored_files.compute_with_a_bootstrap(stored))
+    elif folder.name in stored_files.SPECIAL:
+        pairs = list(stored_files.SPECIAL[folder.name](stored))
     else:
         pairs = list(stored_files.compute_with_program(stored, device=device))
     assert len(pairs) >= 3

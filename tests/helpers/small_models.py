@@ -45,3 +45,19 @@ def text_batch(samples, tokens):
     real = torch.arange(tokens) < torch.randint(2, tokens + 1, (samples, 1))
     ids = torch.where(real, torch.randint(3, 50, real.shape), 1)
     return {"input_ids": ids, "attention_mask": real.long()}
+
+
+def small_decoder(kind, layers=2, vocabulary=50, width=64, heads=4, hidden=96, **more):
+    sizes = {"num_hidden_layers": layers, "hidden_size": width, "num_attention_heads": heads}
+    sizes["n_inner" if kind == "GPT2" else "intermediate_size"] = hidden
+    marks = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    make = getattr(transformers, f"{kind}Config")
+    config = make(vocab_size=vocabulary, initializer_range=0.15, **sizes, **marks, **more)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def greedy(model, prompt, count):
+    ids = list(prompt)
+    for _ in range(count):
+        ids.append(int(model(torch.tensor([ids])).logits[0, -1].argmax()))
+    return ids[len(prompt) :]

@@ -13,12 +13,14 @@ import fheaccel as fa
 from fheaccel.api.legend import Legend, Pictures, Texts
 from fheaccel.devices import machines
 from fheaccel.formats.container import FORMAT_VERSION
+from fheaccel.frontend.lower import blocks
 from fheaccel.passes import planning, transit
-from tests.helpers.small_models import lean
+from tests.helpers.small_models import DEEP, greedy, lean, small_decoder
 
 ROOT = Path(__file__).parents[1] / "stored"
 SMALL = {"log_n": 10, "insecure": True}
 VALUES = np.array([3, 1, 2, 0])
+TABLE = np.linspace(-1, 1, 600).reshape(200, 3)
 SCHEMES = {
     "ckks": lambda: fa.Params.ckks(1, **SMALL),
     "bgv": lambda: fa.Params.bgv(1, digits=1, **SMALL),
@@ -60,6 +62,21 @@ def compute_with_a_bootstrap(stored):
     yield secret.decrypt(secret.encrypt(VALUES, slots=4)), VALUES
 
 
+def compute_with_an_array(stored):
+    secret, x = stored["secret"], stored["table"]
+    yield secret.decrypt(x), np.tanh(TABLE.T)
+    yield secret.decrypt(x.reshape(-1)), np.tanh(TABLE.T).ravel()
+    yield len(x.witnesses), 1
+
+
+def compute_with_a_decoder(stored):
+    program, client, tokens = stored["program"], stored["client"], stored["cleartext"]["tokens"]
+    server = fa.Server(program, client.evaluation_keys(), "cpu", threads=1)
+    yield program.generate([3], 2), tokens
+    yield client.decrypt(server(stored["prompt"]))[0].argmax(), tokens[0]
+    yield client.decrypt(server(stored["step"])).argmax(), tokens[1]
+
+
 def compute_with_program(stored, serve=True, device="cpu"):
     program, client, cleartext = stored["program"], stored["client"], dict(stored["cleartext"])
     expected = cleartext.pop("expected")
@@ -79,6 +96,13 @@ def compute_with_program(stored, serve=True, device="cpu"):
         yield newcomer.decrypt(server(batch)), expected
 
 
+SPECIAL = {
+    "bootstrap": compute_with_a_bootstrap,
+    "array": compute_with_an_array,
+    "decoder": compute_with_a_decoder,
+}
+
+
 def _keys_case(params):
     secret = fa.SecretKey(params)
     keys, x = secret.evaluation_keys([1]), secret.encrypt(VALUES, slots=4)
@@ -91,6 +115,27 @@ def _bootstrap_case():
     secret = fa.SecretKey(fa.Params.ckks(0, bootstrap=True, **SMALL))
     x = secret.encrypt(VALUES / 4, slots=4).to(fa.Context(secret.evaluation_keys()))
     return {"secret": secret, "refreshed": x.bootstrap().bootstrap().cpu()}
+
+
+def _array_case():
+    secret = fa.SecretKey(fa.Params.ckks(7, **SMALL))
+    x = secret.encrypt(TABLE).to(fa.Context(secret.evaluation_keys(rotations="any")))
+    return {"secret": secret, "table": x.T.apply(np.tanh, (-1, 1)).cpu()}
+
+
+def _decoder_case():
+    import torch
+
+    torch.manual_seed(0)
+    model = small_decoder("GPT2", layers=1, vocabulary=8, width=4, heads=1, hidden=4)
+    with mock.patch.object(blocks, "_LEAST_SAVED_DIAGONALS", -8):
+        program = fa.compile(model, torch.randint(8, (8, 4)), params=DEEP)
+    client, sent = fa.Client(program.spec, insecure=True), []
+    server = fa.Server(program, client.evaluation_keys())
+    tokens = client.generate(lambda x: sent.append(x) or server(x), [3], 2)
+    assert tokens == greedy(model, [3], 2)
+    case = {"program": program, "client": client, "prompt": sent[0], "step": sent[1]}
+    return case | {"cleartext": {"tokens": tokens}}
 
 
 def _gsw(secret):
@@ -199,6 +244,7 @@ if __name__ == "__main__":
     cases = {name: _keys_case(make()) for name, make in SCHEMES.items()}
     cases |= {"function": _function_case(), "photos": _photos_case(), "text": _text_case()}
     cases |= {"bootstrap": _bootstrap_case(), "tables": _tables_case(), "columns": _columns_case()}
+    cases |= {"array": _array_case(), "decoder": _decoder_case()}
     (version := ROOT / str(FORMAT_VERSION)).mkdir(parents=True)
     for name, case in cases.items():
         (version / name).mkdir()

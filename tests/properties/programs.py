@@ -141,7 +141,8 @@ class _Writer:
         names = {"streams": fa.streams, "zero": Bit(0), "one": Bit(1)}
         with np.errstate(all="ignore"):
             x = eval(expression, names | program.constants | self.values)
-        if not (self.is_reckless if x.broken else self._is_telling(x)):
+        is_wanted = self.is_reckless if x.broken else self._is_telling(x)
+        if not is_wanted or "broadcast" in x.broken:  # The tests of arrays have those.
             return
         if program.declared.modulus or np.abs(x.values).max() < 1e20:
             program.lines[name], self.values[name] = expression, x

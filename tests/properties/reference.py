@@ -56,7 +56,7 @@ class Vector:
     def __mul__(self, other):
         if not isinstance(other, Vector):
             return self._with_plain(self._scale, other)
-        return self._product(other)._breaking(length=(self.length == 1) != (other.length == 1))
+        return self._product(other)._breaking(broadcast=(self.length == 1) != (other.length == 1))
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -98,7 +98,8 @@ class Vector:
     def _with_plain(self, operation, other):
         plain = np.asarray(other)
         plain = plain.reshape(()) if plain.size == 1 else plain
-        return operation(plain)._breaking(length=plain.size not in (1, self.length))
+        differs = plain.size not in (1, self.length)
+        return operation(plain)._breaking(length=differs, broadcast=differs and self.length == 1)
 
     def _summand(self, plain):
         """A number leaves the padding alone."""

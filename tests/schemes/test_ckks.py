@@ -149,11 +149,10 @@ def test_threads_may_share_a_context(secret, encrypt):
     [
         ([1, np.nan], "NaN"),
         ([np.inf], "NaN or infinity"),
-        (np.zeros(1025), "too many for 1024 slots"),
         ([65], "too large for max_value=64"),
         ([10**40], "too large"),
         ([], "empty"),
-        (np.zeros((2, 2)), "flatten"),
+        (np.zeros((1,) * 17), "axes"),
         ([[1], [1, 2]], "rectangular"),
         ("text", "must be numbers"),
         (None, "must be numbers"),
@@ -177,12 +176,12 @@ def test_bad_values_are_refused(secret, encrypt, values, message):
         (lambda x: x * 1e300, "too large"),
         (lambda x: x / 0, "division by zero"),
         (lambda x: x / 1e-320, "division by zero"),
-        (lambda x: 1 / x, "cannot divide"),
-        (lambda x: x**-1, "exponent"),
+        (lambda x: 1 / x, "apply"),
+        (lambda x: x**-1, "apply"),
         (lambda x: x.to("cuda"), "must be Context"),
         (bool, "cannot decide a branch"),
         (lambda x: x == 0, "cannot be compared"),
-        (np.mean, "NumPy cannot read"),
+        (np.asarray, "NumPy cannot read"),
     ],
 )
 def test_misuse_names_its_cause(encrypt, misuse, message):

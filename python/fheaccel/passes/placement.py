@@ -34,7 +34,7 @@ from fheaccel.schemes.evaluation.evaluator import Value
 from fheaccel.schemes.evaluation.recorder import Recorder
 from fheaccel.support.errors import CompileError
 
-_BEAM = 64
+_BEAM, _DECODER_BEAM = 64, 16  # On a decoder's thousands of nodes, a wider one finds no better.
 _MOST_LIVE_VALUES = 8
 
 
@@ -77,6 +77,8 @@ class _Search:
             changes[made] += 1
             changes[last] -= 1
         widest = max(itertools.accumulate(changes))
+        has_state = any(isinstance(node.operation, Keep) for node in graph.nodes)
+        self._beam = _DECODER_BEAM if has_state else _BEAM
         self._has_choices = params.bootstrap and widest <= _MOST_LIVE_VALUES
 
     def run(self) -> Placement:
@@ -170,14 +172,15 @@ class _Search:
         return range(max(min(available) - depth, 0), min(available) - depth + 1)
 
     def _prune(self, reached: dict[_State, _Path]) -> dict[_State, _Path]:
-        if len(reached) <= _BEAM:
+        if len(reached) <= self._beam:
             return reached
         # A level in hand is worth its share of a bootstrap.
         sample = _refresh(max(self._graph.nodes, key=lambda node: node.slots), 0)
         credit = self._cost(sample, self._params.depth) / self._params.depth
         ranked = sorted(reached, key=lambda s: reached[s].cost - credit * sum(at for _, at in s))
         cheapest = sorted(reached, key=lambda state: reached[state].cost)
-        return {state: reached[state] for state in ranked[: _BEAM // 2] + cheapest[: _BEAM // 2]}
+        half = self._beam // 2
+        return {state: reached[state] for state in ranked[:half] + cheapest[:half]}
 
     def _cost(self, node: Node, level: int) -> float:
         if not node.inputs:

@@ -130,7 +130,8 @@ class ArrayLike(ABC):
         return self * -1
 
     def __sub__(self, other: Any) -> Self:
-        return self.plus(-self.operand(other))
+        other = self.operand(other)
+        return self.plus(np.asarray(-other) if isinstance(other, np.ndarray) else -other)
 
     def __rsub__(self, other: Any) -> Self:
         return (-self).plus(self.operand(other))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -45,14 +46,20 @@ def traced(model: torch.nn.Module, samples: Samples) -> Traced | None:
 
     try:
         _require_causal(logits, ids[mask][: ids.shape[1]], ids.shape[1])
-        filler = _filler(logits, ids.shape[1])
+        ends = getattr(getattr(model, "config", None), "eos_token_id", None)
+        filler = _filler(logits, ids.shape[1], ends)
         texts = _widened(ids, mask)
         filled = np.where(texts[1], texts[0], filler)
         network, client = tracing.imported(call, arguments, Samples({name: filled}))
-        found = networks.decoder(network, client, texts, filler)
-        _require_same(found, filled[-1], logits(filled[-1:]))
+        found, is_stray = networks.decoder(network, client, texts, filler)
+        _require_same(found, last := filled[~is_stray][-1], logits(last[None]))
     except (NotADecoder, CompileError):  # The usual way compiles it, or says why not.
         return None
+    if strays := np.flatnonzero(is_stray[: len(ids)]).tolist():
+        logging.getLogger("fheaccel").warning(
+            f"Calibration rows {strays} have huge values after the first token, and are left out. "
+            "Texts like them will raise RangeError."
+        )
     return replace(found, absent=tracing.absent(model, [name, ATTENTION_MASK]))
 
 
@@ -64,12 +71,12 @@ def _require_causal(logits: Callable[[Array], Array], ids: Array, tokens: int) -
         raise NotADecoder
 
 
-def _filler(logits: Callable[[Array], Array], tokens: int) -> Array:
+def _filler(logits: Callable[[Array], Array], tokens: int, ends: int | list[int] | None) -> Array:
     """The client gets it, so the model makes it up: it is none of the calibration's texts."""
     random, ids = np.random.default_rng(0), [0]
     while len(ids) < tokens:
         scores = logits(np.array([ids[-_WINDOW:]]))[0, -1]
-        likeliest = np.argsort(-scores)[:_LIKELIEST]
+        likeliest = np.setdiff1d(np.argsort(-scores)[:_LIKELIEST], [] if ends is None else ends)
         ids.append(likeliest[(scores[likeliest] + random.gumbel(size=len(likeliest))).argmax()])
     return np.array(ids)
 
@@ -83,7 +90,7 @@ def _widened(ids: Array, mask: Array) -> list[Array]:
         text = ids[row := random.integers(len(ids))][mask[row]]
         start, end = np.sort(random.choice(len(text) + 1, 2, replace=False))
         if count < _LOOPS:  # After an opening, since a first token that repeats stays huge.
-            loop = text[start:end][: 2 + count]
+            loop = text[min(start, max(len(text) - 2, 0)) :][: 2 + count]
             rows.append(
                 np.r_[text[: max(start, min(3, tokens // 2))], np.resize(loop, tokens)][:tokens]
             )

@@ -16,18 +16,16 @@ from fheaccel.graph import preparation as steps
 from fheaccel.support.arrays import Array
 
 _MOST_STEPS = 8192  # That calibration runs.
-_BALANCED_TEXTS = 16
 
 
-def decoder(network: ir.Network, client: ClientSteps, texts: list[Array], filler: Array) -> Traced:
+def decoder(
+    network: ir.Network, client: ClientSteps, texts: list[Array], filler: Array
+) -> tuple[Traced, Array]:
     """From an importer's network on unpadded ids. `texts` has the ids and the mask, and `filler`
-    the ids that take the padding's place."""
+    the ids that take the padding's place. With it, which texts are left out."""
     tokens, network = len(filler), _with_head_at_client(network, client)
-    prompt = _prompt(network, client, texts, filler)
-    some = np.linspace(0, len(texts[0]) - 1, _BALANCED_TEXTS).astype(int)
-    prompt = replace(
-        prompt, network=first_token.balanced(prompt.network, prompt.inputs(some), tokens)
-    )
+    prompt, is_stray = first_token.balanced(_prompt(network, client, texts, filler), tokens)
+    texts = prompt.batches
     one, own_client = slicing.sliced(network, client, tokens)
     # Each real token but the first, and the one after the last.
     rows, positions = np.nonzero(texts[1][:, :-1])
@@ -36,7 +34,7 @@ def decoder(network: ir.Network, client: ClientSteps, texts: list[Array], filler
     rows, positions = rows[chosen], positions[chosen] + 1
     ids = np.where(texts[1], texts[0], filler)[rows, positions]
     batches = [x[:, None] for x in (ids, positions, rows)]
-    return replace(prompt, step=_Step(fuse(one), own_client, batches, prompt=prompt))
+    return replace(prompt, step=_Step(fuse(one), own_client, batches, prompt=prompt)), is_stray
 
 
 def _with_head_at_client(network: ir.Network, client: ClientSteps) -> ir.Network:
