@@ -2,11 +2,14 @@
 
 import ctypes.util
 import functools
+import hashlib
 import os
 import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
@@ -94,11 +97,12 @@ def architectures(nvcc: str) -> str:
     return ";".join([*(f"{n}-real" for n in wanted), *(f"{n}-virtual" for n in sorted(with_ptx))])
 
 
-def cuda_options(build: Path) -> dict[str, object]:
+def cuda_options(build: Path, lasting: Callable[[Path], Path] = Path) -> dict[str, object]:
     nvcc, options = toolkit_nvcc() or str(packaged_nvcc()), dict[str, object]()
     if not toolkit_nvcc():
         # The packages have the runtime only by its versioned name, and not where nvcc looks.
-        libraries = Path(nvcc).parents[1] / "lib"
+        home = lasting(Path(nvcc).parents[1])
+        nvcc, libraries = str(home / "bin/nvcc"), home / "lib"
         (link := build.resolve() / "cudart/libcudart.so").parent.mkdir(parents=True, exist_ok=True)
         link.unlink(missing_ok=True)
         link.symlink_to(libraries / "libcudart.so.13")
@@ -106,6 +110,8 @@ def cuda_options(build: Path) -> dict[str, object]:
         options["CMAKE_LIBRARY_PATH"] = f"{link.parent};{libraries}"
     if not wants_cutlass():
         options["FHEACCEL_CUTLASS"] = "OFF"
+    elif (cutlass := find_spec("cutlass_library")) and cutlass.origin:
+        options["FHEACCEL_CUTLASS"] = lasting(Path(cutlass.origin).parent / "source/include")
     return options | {"CMAKE_CUDA_COMPILER": nvcc, "CMAKE_CUDA_ARCHITECTURES": architectures(nvcc)}
 
 
@@ -122,25 +128,38 @@ def wants_cutlass() -> bool:
     return choice != "0" and reason_for_cpu_only() is None
 
 
+def kept_in(build: Path, package: Path) -> Path:
+    """A copy of it, since pip deletes the environment that it builds in."""
+    files = sorted((str(x.relative_to(package)), x.stat().st_size) for x in package.rglob("*.h"))
+    copy = build / f"{package.name}-{hashlib.sha256(repr(files).encode()).hexdigest()[:12]}"
+    if not copy.exists():
+        shutil.copytree(package, copy.with_suffix(".new"), dirs_exist_ok=True)
+        copy.with_suffix(".new").rename(copy)
+    return copy
+
+
 class BuildWithCMake(build_ext):
     def build_extension(self, ext: Extension) -> None:
         import pybind11
 
-        output = Path(self.get_ext_fullpath(ext.name)).parent.resolve()
-        options: dict[str, object] = {
-            "CMAKE_LIBRARY_OUTPUT_DIRECTORY": output,
-            "Python_EXECUTABLE": sys.executable,
-            "pybind11_DIR": pybind11.get_cmake_dir(),
-        }
+        # An editable install keeps its objects, so that the next compiles only what has changed.
+        build = ROOT / "build/editable" if self.editable_mode else Path(self.build_temp)
+        lasting = functools.partial(kept_in, build) if self.editable_mode else Path
+        headers = lasting(Path(pybind11.__file__).parent) / "share/cmake/pybind11"
+        options: dict[str, object] = {"Python_EXECUTABLE": sys.executable, "pybind11_DIR": headers}
         if reason := reason_for_cpu_only():
             options |= {"FHEACCEL_CUDA": "OFF", "FHEACCEL_NO_CUDA_REASON": reason}
         else:
-            options |= {"FHEACCEL_CUDA": "ON", **cuda_options(Path(self.build_temp))}
-        # A cache left by another pip run points into that run's vanished environment.
-        configure = ["cmake", "--fresh", "-S", str(ROOT), "-B", self.build_temp]
+            options |= {"FHEACCEL_CUDA": "ON", **cuda_options(build, lasting)}
+        # CMake's cache cannot follow a change of compiler, so each choice has a folder of its own.
+        choice = repr([options, os.environ.get("CXX"), os.environ.get("CMAKE_GENERATOR")])
+        build /= hashlib.sha256(choice.encode()).hexdigest()[:12]
+        output = Path(self.get_ext_fullpath(ext.name)).parent.resolve()
+        options["CMAKE_LIBRARY_OUTPUT_DIRECTORY"] = output
+        configure = ["cmake", "-S", str(ROOT), "-B", str(build)]
         subprocess.run([*configure, *(f"-D{k}={v}" for k, v in options.items())], check=True)
         jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL", str(os.cpu_count() or 1))
-        subprocess.run(["cmake", "--build", self.build_temp, "--parallel", jobs], check=True)
+        subprocess.run(["cmake", "--build", str(build), "--parallel", jobs], check=True)
 
     def copy_extensions_to_source(self) -> None:
         """An editable install needs CUDA's runtime beside the module too."""

@@ -1,6 +1,6 @@
 """How closely the ResNets follow PyTorch on CIFAR-10's test images, simulated and encrypted.
 
-DATA holds cifar10-test-1000.npz and the public weights that docs/models.md names.
+DATA holds cifar10-test-1000.npz and the public weights that docs/reference/workloads.md names.
 """
 
 from __future__ import annotations

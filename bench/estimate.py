@@ -3,7 +3,7 @@
     python -m bench.estimate [bootstrap | multiply | rotate] [--json] [--launches FILE]
 
 A bootstrap's costs also give ResNet-20 and BERT-base. Nothing here is a measurement.
-docs/estimate.md has the method.
+docs/internals/projection.md has the method.
 """
 
 from __future__ import annotations

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 import sys
 from pathlib import Path
 
@@ -52,6 +53,18 @@ def draw(study: Study, path: Path) -> None:
         figure.legend(loc="outside right upper")
 
 
+def update(folder: Path, name: str, study: Study) -> None:
+    """Rewrites its table between the marks in the folder's pages, and any plot that they show."""
+    marked = re.compile(rf"(<!-- bench.papers {name} -->\n).*?(<!-- end -->)", re.DOTALL)
+    for page in folder.glob("*.md"):
+        if marked.search(text := page.read_text()):
+            page.write_text(
+                marked.sub(lambda found: f"{found[1]}{markdown(study)}\n{found[2]}", text)
+            )
+        if f"({name}.svg)" in text:
+            draw(study, folder / f"{name}.svg")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.papers", description=__doc__)
     parser.add_argument("studies", nargs="*", metavar="STUDY", help=", ".join(STUDIES))
@@ -59,16 +72,20 @@ def main() -> None:
     parser.add_argument(
         "--models", nargs="*", choices=("resnet20", "bert"), default=["resnet20", "bert"]
     )
+    parser.add_argument("--update", type=Path, metavar="DIR", help="the pages to write them into")
     args = parser.parse_args()
     if unknown := set(args.studies) - set(STUDIES):
         parser.error(f"no study {', '.join(unknown)}; choose from {', '.join(STUDIES)}")
     plots.check(args.plots / "study.svg")
-    args.plots.mkdir(parents=True, exist_ok=True)
     bench = Workbench(args.models)
     for name in args.studies or STUDIES:
         study = STUDIES[name](bench)
         print(markdown(study), flush=True)
-        draw(study, args.plots / f"{name}.svg")
+        if args.update:
+            update(args.update, name, study)
+        else:
+            args.plots.mkdir(parents=True, exist_ok=True)
+            draw(study, args.plots / f"{name}.svg")
 
 
 if __name__ == "__main__":

@@ -20,18 +20,33 @@ SAMPLE_PHOTO = Path(__file__).parent / "assets" / "cat.jpg"
 
 
 def load_image(path: str | os.PathLike[str], side: int = SIDE) -> NDArray[np.uint8]:
-    """The central square of an image, upright and over white, as side x side x 3 bytes.
+    """Reads the central square of an image, upright and over white.
 
-    Raises FheError if the file is missing, is of no format that pillow reads or is damaged.
+    Args:
+        path: Of a file in any format that Pillow reads.
+        side: The pixels along each side.
+
+    Returns:
+        side x side x 3 bytes.
+
+    Raises:
+        FheError: If the file is missing, damaged or of another format.
     """
     return photos.square(path, side)
 
 
 def load_folder(folder: str | os.PathLike[str], side: int = SIDE) -> NDArray[np.uint8]:
-    """Every image under `folder`, hidden ones apart, in name order, loaded and stacked.
+    """Reads every image under a folder, hidden ones apart. Warns of the files that it leaves out.
 
-    Warns of the files that it leaves out. Raises FheError if there is no image, or if one is
-    unreadable.
+    Args:
+        folder: Its path.
+        side: The pixels along each side.
+
+    Returns:
+        N x side x side x 3 bytes, in the order of the files' names.
+
+    Raises:
+        FheError: If there is no image, or one is unreadable.
     """
     found = photos.Folder.of(folder)
     if found.others:
@@ -40,9 +55,12 @@ def load_folder(folder: str | os.PathLike[str], side: int = SIDE) -> NDArray[np.
 
 
 def calibration_images() -> NDArray[np.uint8]:
-    """Generated images that drive a network about as hard as any input will: N x 32 x 32 x 3.
+    """Generated images that drive a network about as hard as any input will.
 
     They are the same on every call, so the ranges found with them reveal nothing about an input.
+
+    Returns:
+        N x 32 x 32 x 3 bytes.
     """
     with Image.open(SAMPLE_PHOTO) as photo:
         return generate(photo.convert("RGB"))

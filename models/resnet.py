@@ -96,17 +96,36 @@ class ResNet(nn.Module):
 
 
 def resnet20() -> ResNet:
-    """An untrained ResNet-20 in evaluation mode. Its input comes from `normalise`."""
+    """ResNet-20 for CIFAR-10. Its input comes from `normalise`.
+
+    Returns:
+        The untrained module, in evaluation mode.
+    """
     return ResNet(_Block, 3, bias=False, eps=1e-5).eval()
 
 
 def resnet8() -> ResNet:
-    """An untrained MLPerf Tiny ResNet-8 in evaluation mode. Its input comes from `to_nchw`."""
+    """MLPerf Tiny's ResNet-8. Its input comes from `to_nchw`.
+
+    Returns:
+        The untrained module, in evaluation mode.
+    """
     return ResNet(_TinyBlock, 1, bias=True, eps=_TINY_EPS).eval()
 
 
 def to_nchw(images: NDArray[np.uint8], side: int = 32) -> NDArray[np.float32]:
-    """N x side x side x 3 bytes as N x 3 x side x side floats from 0 to 255."""
+    """Puts images in PyTorch's order of axes.
+
+    Args:
+        images: N x side x side x 3 bytes.
+        side: The pixels along each side.
+
+    Returns:
+        N x 3 x side x side floats from 0 to 255.
+
+    Raises:
+        FheError: If the images have another shape or type.
+    """
     images = np.asarray(images)
     if images.dtype != np.uint8 or images.shape[1:] != (side, side, 3):
         raise InputError(
@@ -117,7 +136,18 @@ def to_nchw(images: NDArray[np.uint8], side: int = 32) -> NDArray[np.float32]:
 
 
 def normalise(images: NDArray[np.uint8], side: int = 32) -> NDArray[np.float32]:
-    """As `to_nchw`, but standardised by channel, for ResNet-20 and ImageNet's networks."""
+    """As `to_nchw`, but standardised by channel, for ResNet-20 and ImageNet's networks.
+
+    Args:
+        images: N x side x side x 3 bytes.
+        side: The pixels along each side.
+
+    Returns:
+        N x 3 x side x side floats.
+
+    Raises:
+        FheError: If the images have another shape or type.
+    """
     return standardise(to_nchw(images, side).transpose(0, 2, 3, 1), as_imagenet(side))
 
 
@@ -127,10 +157,18 @@ def stored_state(model: nn.Module) -> dict[str, Tensor]:
 
 
 def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
-    """Load a safetensors state dict into `model` and return it in evaluation mode.
+    """Loads a safetensors state dict into a model.
 
-    Raises FheError, leaving the model as it was, if the file is missing, damaged, made for
-    another network or holds values that would make the output NaN.
+    Args:
+        model: From `resnet20` or `resnet8`.
+        path: Of the file, such as `RESNET20_WEIGHTS`.
+
+    Returns:
+        The model, in evaluation mode.
+
+    Raises:
+        FheError: If the file is missing, damaged, made for another network or would make the output
+            NaN. The model is then left as it was.
     """
     if not os.path.isfile(path):
         raise InputError(f"there is no weights file at {path}; give a .safetensors file's path")

@@ -12,7 +12,7 @@ from typing import Any
 from bench.h100 import flow, machine_code
 from bench.h100.machine_code import Instruction, Kernel
 
-# An H100 SXM. docs/estimate.md says where each figure is from.
+# An H100 SXM. docs/internals/projection.md says where each figure is from.
 CLOCK = 1.75e9
 LAUNCH_SECONDS = 2e-6
 MEMORY_BANDWIDTH = 0.9 * 3.35e12

@@ -27,7 +27,7 @@ struct Schedule {
 
 Schedule make_schedule(Code code, const Machine& machine);
 
-// One chip's instructions in the order of their cycles. docs/scheduler.md gives the format.
+// One chip's instructions in the order of their cycles (docs/internals/projection.md).
 std::string listing(const Schedule& schedule, int chip);
 
 }  // namespace fheaccel::accel

@@ -1,4 +1,4 @@
-// Hybrid key switching, in four dataflows over a team. docs/dataflows.md compares them.
+// Hybrid key switching, in four dataflows over a team. docs/internals/ranks.md compares them.
 //
 // Digit j of a key encrypts the old secret on digit j's primes and zero on all others. The usual
 // factor P, the special modulus, is in the operand instead of the key, so one key serves any P made

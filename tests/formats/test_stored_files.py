@@ -19,7 +19,7 @@ from fheaccel.support.errors import FileError, MismatchError
 from tests.helpers import ROOT, fuzz_files, stored_files
 from tests.helpers.fuzz_files import FILES, FOLDER, forge, with_header
 
-MANUAL = ROOT / "docs" / "files.md"
+MANUAL = ROOT / "docs/internals/files.md"
 ONE_OF_EACH = {container.Reader(path).kind: path for path in FILES}
 each_kind = pytest.mark.parametrize("source", ONE_OF_EACH.values(), ids=ONE_OF_EACH)
 

@@ -1,4 +1,4 @@
-"""A random module of docs/layers.md for each seed, and its stated precision."""
+"""A random module of docs/reference/layers.md for each seed, and its stated precision."""
 
 import random
 

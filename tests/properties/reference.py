@@ -1,5 +1,6 @@
 """Ciphertexts in NumPy, as the manual describes them: their values and levels, the precision that
-docs/precision.md states, and the declared limits that they break. It shares no code with fheaccel.
+docs/reference/precision.md states, and the declared limits that they break.
+It shares no code with fheaccel.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Random programs against NumPy, and random modules against PyTorch (docs/precision.md)."""
+"""Random programs against NumPy, and modules against PyTorch (docs/reference/precision.md)."""
 
 import itertools
 

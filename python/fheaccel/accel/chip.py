@@ -1,4 +1,4 @@
-"""What a chip file describes. The fields are its keys, and docs/chips.md explains them."""
+"""What a chip file describes. The fields are its keys (docs/reference/chips.md)."""
 
 from __future__ import annotations
 

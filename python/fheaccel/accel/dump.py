@@ -1,4 +1,4 @@
-"""Writes a workload's instruction streams to one file, as docs/scheduler.md describes."""
+"""Writes a workload's instruction streams to one file (docs/internals/projection.md)."""
 
 from __future__ import annotations
 

@@ -1,5 +1,8 @@
-"""Runs a schedule's instruction streams on real limbs, cycle by cycle, as docs/scheduler.md defines
-them. It knows nothing of the scheduler: an instruction that comes too soon reads a wrong limb."""
+"""Runs a schedule's instruction streams on real limbs, cycle by cycle.
+
+It follows docs/internals/projection.md and knows nothing of the scheduler, so an instruction that
+comes too soon reads a wrong limb.
+"""
 
 from __future__ import annotations
 

@@ -21,32 +21,57 @@ TIMELINE_PARTS = 200
 )
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Projection:
-    """Made by `project`. None stands for what the chip or the workload does not determine."""
+    """Made by `project`. None stands for what the chip or the workload does not determine.
+
+    Attributes:
+        workload: What was projected.
+        chip: The chip's name.
+        chips: The number of them.
+        parameters: The encryption parameters that it used, and whose they are.
+        method: How the time was found, and which of its inputs were measured, and where.
+        seconds: The time.
+        bound_seconds: The time that no schedule beats, in which all that can overlap does.
+        bottleneck: The resource whose busiest chip or link is the busiest of all.
+        utilisation: The share of the time for which each resource is busy, on average over the
+            chips.
+        traffic_bytes: Of all the chips: inputs, plaintexts, keys, spills, outputs and links.
+        seconds_by_operation: Averaged over the chips. Idle ones are the rest.
+        bootstraps: The number of them.
+        key_switches: The number of them.
+        rates: For a measured profile, each kernel's limbs a second: `achieved`, in its best call
+            (`peak`), and on one `chip`.
+        kernels: For a measured profile, each kernel's measured and projected seconds, and its
+            speed-up.
+        area_mm2: Of all the chips.
+        die_area_mm2: Of one.
+        die_yield: Of one.
+        cost_dollars: Of all the dies.
+        power_watts: Of all the chips.
+        energy_joules: Of all the chips.
+        timeline: Each resource's utilisation, in equal parts of the time.
+    """
 
     workload: str
     chip: str
     chips: int
     parameters: str
-    method: str  # How the time was found, and what of its inputs was measured, and where.
+    method: str
     seconds: float
-    bound_seconds: float  # The analytic layer's, in which all that can overlap does.
+    bound_seconds: float
     bottleneck: str
     utilisation: dict[str, float]
     traffic_bytes: dict[str, float]
-    seconds_by_operation: dict[str, float]  # Averaged over the chips. Idle ones are the rest.
+    seconds_by_operation: dict[str, float]
     bootstraps: int | None
     key_switches: int | None
-    # For a measured profile: each class of kernel in limbs a second, achieved, at best, and there.
     rates: dict[str, dict[str, float]] = field(default_factory=dict)
-    # And its seconds as measured, as projected, and the first over the second.
     kernels: dict[str, dict[str, float]] = field(default_factory=dict)
-    area_mm2: float | None  # Of all the chips.
+    area_mm2: float | None
     die_area_mm2: float | None
     die_yield: float | None
     cost_dollars: float | None
     power_watts: float | None
     energy_joules: float | None
-    # Each resource's utilisation in equal parts of the time.
     timeline: dict[str, Array] = field(default_factory=dict)
 
     def as_dict(self) -> dict[str, Any]:

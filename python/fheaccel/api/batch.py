@@ -29,7 +29,12 @@ class Cursor:
 @interface("params")
 @dataclass(frozen=True, eq=False, repr=False)
 class EncryptedBatch:
-    """A program's inputs or its results, on their way between client and server."""
+    """A program's inputs or its results, on their way between client and server. Its `len` is the
+    number of samples.
+
+    Attributes:
+        params: Their encryption parameters.
+    """
 
     params: Params
     secret_id: str

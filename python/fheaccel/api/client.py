@@ -36,9 +36,18 @@ _MEMORY_SHARE = 0.5  # Of the machine's, for one batch of inputs.
 @interface("decrypt encrypt evaluation_keys generate spec")
 @survives_shortage
 class Client:
-    """A fresh secret key for the program that `spec` describes.
+    """A fresh secret key for one program. It encrypts inputs and decrypts results.
 
-    The spec comes from the server, so insecure parameters need the client's own consent.
+    Args:
+        spec: The program's `spec`.
+        insecure: Accepts a spec below 128-bit security, for tests. The spec comes from the server,
+            so this takes the client's own consent.
+
+    Attributes:
+        spec: That spec.
+
+    Raises:
+        FheError: If the spec is insecure, or asks for keys that would weaken the secret.
     """
 
     def __init__(self, spec: Spec, *, insecure: bool = False) -> None:
@@ -65,10 +74,17 @@ class Client:
     def evaluation_keys(
         self, *, remote: bool = False, progress: Progress | None = None
     ) -> EvaluationKeys:
-        """Exactly the keys that the program needs.
+        """Makes exactly the keys that the program needs.
 
-        Raises FheError first if the program would not fit this machine, unless the server is
-        `remote`.
+        Args:
+            remote: Whether the server is another machine, so that this one's memory does not count.
+            progress: Called with the fraction done and the name of what is under way.
+
+        Returns:
+            The keys, for the server. They cannot decrypt.
+
+        Raises:
+            FheError: If the program would not fit this machine, unless the server is `remote`.
         """
         check_progress(progress)
         if not remote:
@@ -91,7 +107,19 @@ class Client:
         return OnDemand(spec.params, key.secret_id, {}, None, spec.ranks)
 
     def encrypt(self, *inputs: Any) -> EncryptedBatch:
-        """Arrays or tensors shaped like the calibration data, with any batch size."""
+        """Encrypts inputs for the program.
+
+        Args:
+            *inputs: Arrays, tensors, frames or a tokenizer's batch, shaped like the calibration
+                data: one sample, or a batch of any size.
+
+        Returns:
+            The encrypted batch, for a `Server` or a `Remote`.
+
+        Raises:
+            RangeError: If a value is beyond its calibrated range.
+            FheError: If the inputs have another shape, or would take over half the memory.
+        """
         return self._encrypted(self.spec, inputs)
 
     def generate(

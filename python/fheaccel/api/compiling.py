@@ -39,16 +39,30 @@ def compile(
     max_error: float | None = None,
     machine: Machine | None = None,
 ) -> Program:
-    """Compiles a `torch.nn.Module`, its `torch.export`, or a function of ciphertexts.
+    """Compiles a model or a function into a program that runs on encrypted inputs.
 
-    `calibration` is a batch of typical inputs: an array, a tensor, a DataFrame or a DataLoader, or
-    a tuple or a dict of them for several inputs, such as a tokenizer's. It fixes shapes and ranges.
-    `batch` is the number of samples to plan for. They run side by side on several `ranks`, and
-    beyond that share ciphertexts. Without `params`, the fastest with 128-bit security are chosen;
-    with those of BGV or BFV, a function computes on exact integers.
+    Args:
+        model: A `torch.nn.Module`, its `torch.export`, or a function that uses NumPy's operators
+            and functions. A causal language model also gets a step, for `Client.generate`.
+        calibration: A batch of typical inputs, which fixes shapes and ranges: an array, a tensor, a
+            DataFrame or a DataLoader, or a tuple or a dict of them, such as a tokenizer's. Of a
+            DataLoader, the first 4,096 samples or 1 GiB are taken, without their targets.
+        batch: The samples to plan for. They run side by side on several ranks, and beyond that
+            share ciphertexts, as far as that takes at most 5% more keys.
+        ranks: The processes that will evaluate it together.
+        params: By default the fastest with 128-bit security. With those of BGV or BFV, a function
+            computes on exact integers.
+        max_error: The largest error that a result may have, in its own units. By default 0.5% of
+            each output's usual range. Slack is spent on speed, unless this is 0.
+        machine: The ranks' costs, from `accel.machine`. By default those of H100s on a switch, or
+            without a GPU of CPU cores.
 
-    The program's error on the calibration data is well within `max_error`, by default 0.5% of each
-    output's usual range, or this raises CompileError. Slack is spent on speed, unless it is 0.
+    Returns:
+        The program, with its weights.
+
+    Raises:
+        FheError: If a part of the model cannot run encrypted, the calibration data is unusable, or
+            no precision meets the bound.
     """
     if as_integer(batch, "batch") < 1:
         raise InputError(f"batch is {batch}; use a whole number from 1")

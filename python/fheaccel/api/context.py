@@ -21,15 +21,24 @@ from fheaccel.support.shortage import survives_shortage
 @interface("device synchronize")
 @survives_shortage
 class Context(Engine):
-    """Evaluation keys on a device: "auto", "cpu", "cuda" or "cuda:N". It holds no secret.
+    """Evaluation keys on a device, where ciphertexts are computed on. It holds no secret.
 
-    "auto" takes a GPU if there is one that is supported and has room. `threads` is for the CPU,
-    and defaults to this rank's share of the cores. `kernels` is "default", or an accelerator's
-    dataflows, which give the same bits: "f1", "reed-1024x64", "reed-512x128" or "cinnamon".
+    Args:
+        keys: From `SecretKey.evaluation_keys`. All but rank 0 may pass None.
+        device: "cpu", "cuda", "cuda:N", or "auto" for the first GPU that works and has room.
+        threads: For the CPU. By default this rank's share of the cores.
+        group: From `distributed.init`, to share the work with other ranks, which all make the same
+            calls.
+        keyswitch: How the ranks share a key switch: "auto", "broadcast", "input-broadcast",
+            "output-aggregation" or "ring".
+        kernels: "default", or an accelerator's dataflows, which give the same bits: "f1",
+            "reed-1024x64", "reed-512x128" or "cinnamon".
 
-    With a `group`, the limbs of keys and ciphertexts are spread over its ranks, which all make the
-    same calls; all but rank 0 may pass None for the keys. `keyswitch` is "auto", "broadcast",
-    "input-broadcast", "output-aggregation" or "ring".
+    Attributes:
+        device: Where it computes: "cpu" or "cuda:N".
+
+    Raises:
+        FheError: If the device is absent or too small, or the keys are a program's.
     """
 
     def __init__(
@@ -65,6 +74,10 @@ class Context(Engine):
             self.operations = Operations(self.evaluator, peers, min(budgets))
 
     def synchronize(self) -> None:
-        """Waits for the work that has been started; on a GPU, operations return before it ends."""
+        """Waits for the work that has been started. On a GPU, operations return before it ends.
+
+        Raises:
+            FheError: If the device or a rank has failed.
+        """
         with self.peers.in_step():
             self.evaluator.ring.synchronize()

@@ -1,4 +1,4 @@
-"""Saving and loading. docs/files.md describes the format."""
+"""Saving and loading. docs/internals/files.md describes the format."""
 
 from __future__ import annotations
 

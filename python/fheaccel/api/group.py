@@ -31,7 +31,12 @@ _group: Group | None = None
 @interface("broadcast rank size")
 @survives_shortage
 class Group:
-    """All the ranks. Made by `init`."""
+    """All the ranks. Made by `init`.
+
+    Attributes:
+        rank: This process's number, from 0.
+        size: The number of ranks.
+    """
 
     def __init__(self, peers: Peers) -> None:
         self.peers = peers
@@ -48,7 +53,17 @@ class Group:
         return f"Group(rank {self.rank} of {self.size})"
 
     def broadcast(self, obj: Any = None) -> Any:
-        """Rank 0's object, on every rank: anything that can be saved and holds no secret."""
+        """Gives every rank an object of rank 0's. All of them call this.
+
+        Args:
+            obj: On rank 0, anything that can be saved and holds no secret.
+
+        Returns:
+            That object.
+
+        Raises:
+            FheError: If it holds a secret, or a rank has failed.
+        """
         peers, call = self.peers, "broadcast"
         encoded = peers.together(call, lambda: _encode(obj) if self.rank == 0 else None)
         if encoded is not None:
@@ -76,8 +91,15 @@ def _trusted(obj: Any) -> Any:
 def init(timeout: float = DEFAULT_TIMEOUT) -> Group:
     """Joins the processes that torchrun started. Without torchrun, the group is this one alone.
 
-    A rank that is missing, dead or idle for `timeout` seconds, while another waits, makes all of
-    them raise. Later calls return the first one's group.
+    Args:
+        timeout: Seconds for which a rank may be missing, dead or idle while another waits. Then all
+            of them raise.
+
+    Returns:
+        The group. Later calls return the same one.
+
+    Raises:
+        FheError: If `timeout` is not a positive number, or a rank does not arrive.
     """
     global _group
     if not (isinstance(timeout, numbers.Real) and 0 < timeout < math.inf):

@@ -45,7 +45,14 @@ _PROCESS_BYTES = 600 << 20
 @dataclass(frozen=True, eq=False, repr=False)
 @survives_shortage
 class Program:
-    """A compiled model, with its weights. Made by `compile`."""
+    """A compiled model, with its weights. Made by `compile`.
+
+    Attributes:
+        params: Its encryption parameters.
+        max_error: The bound that `compile` checked, in the outputs' units. With several outputs,
+            the largest of theirs.
+        step: For a language model, the `Program` of each token after the prompt. Otherwise None.
+    """
 
     params: Params
     program_id: str
@@ -66,7 +73,7 @@ class Program:
 
     @cached_property
     def spec(self) -> Spec:
-        """What a client needs."""
+        """What a client needs to know of it."""
         steps = self.placement.steps
         levels = tuple(tuple(steps[i].level for i in port) for port in self.placement.inputs)
         inputs, outputs = tuple(self.graph.inputs), tuple(self.graph.outputs)
@@ -91,13 +98,13 @@ class Program:
 
     @property
     def bootstraps(self) -> int:
-        """For each sample."""
+        """The number of bootstraps for each sample."""
         steps = self.placement.steps
         return sum(isinstance(s.node.operation, Bootstrap) for s in steps) // self.placement.copies
 
     @property
     def key_bytes(self) -> int:
-        """As the keys are stored and sent. A server expands those it uses to twice that."""
+        """The size of its keys as they are stored and sent. A server expands them twofold."""
         return keys.stored_bytes(self.keys.values(), self.params.log_n)
 
     @property
@@ -107,9 +114,17 @@ class Program:
         return max(self.peak_bytes_under(self.policy, 1, rank) for rank in range(self.ranks))
 
     def simulate(self, *inputs: Any) -> Any:
-        """What decryption would give, approximation error and noise included, without any keys.
+        """Runs it in the clear, with the errors of approximation and of encryption.
 
-        Raises RangeError, with the layer's name, for the inputs for which decryption would.
+        Args:
+            *inputs: As for `Client.encrypt`.
+
+        Returns:
+            What `Client.decrypt` would give.
+
+        Raises:
+            RangeError: For the inputs for which decryption would, with the layer's name.
+            FheError: If the inputs do not fit the program.
         """
         return self.spec.results(*self.judge(inputs))
 
@@ -160,7 +175,11 @@ class Program:
         return evaluate
 
     def report(self) -> Report:
-        """Each layer's range, levels and bootstraps, and its shares of the work and the error."""
+        """Says where the time and the error come from.
+
+        Returns:
+            Each layer's range, levels and bootstraps, and its shares of the work and the error.
+        """
         return report_of(self.placement, self.needs().elapsed, self.graph.layers)
 
     def judge(
@@ -194,7 +213,11 @@ class Program:
         return digest(["the witness's mask", self.placement])
 
     def trace(self) -> Profile:
-        """Every rank's kernels and collectives for one run, without keys or arithmetic."""
+        """Lists the work of one run, without keys or arithmetic.
+
+        Returns:
+            Every rank's kernels and collectives, without times.
+        """
         return blocks.profile_of(self.params, self.placement, self.policy)
 
     def __repr__(self) -> str:

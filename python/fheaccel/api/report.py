@@ -23,23 +23,48 @@ _HEADINGS = "layer", "range", "levels", "bootstraps", "work", "error"
 
 @dataclass(frozen=True)
 class Layer:
+    """A row of a `Report`.
+
+    Attributes:
+        name: Its path in the model.
+        range: The least and the greatest of its results on the calibration data.
+        levels: The multiplications in a row that it takes.
+        bootstraps: For each sample.
+        work: Its share of the counted work.
+        error: An estimate of its share of the outputs' squared error.
+    """
+
     name: str
-    range: tuple[float, float] | None  # Of its results on the calibration data.
+    range: tuple[float, float] | None
     levels: int
-    bootstraps: int  # For each sample.
-    work: float  # Its share of the whole, counted.
-    error: float | None  # Its share of the outputs' squared error, estimated.
+    bootstraps: int
+    work: float
+    error: float | None
 
 
 @interface("layers plot")
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Made by `Program.report`. It prints as a table, in a terminal or a notebook."""
+    """Made by `Program.report`. It prints as a table, in a terminal or a notebook.
+
+    Attributes:
+        layers: A `Layer` for each, in the order in which they run.
+    """
 
     layers: tuple[Layer, ...]
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
-        """Each layer's share of the work and of the error. A path ends in .png, .svg or .pdf."""
+        """Draws each layer's share of the work and of the error. It needs the `plot` extra.
+
+        Args:
+            path: A file to save it in, which ends in .png, .svg or .pdf.
+
+        Returns:
+            The Matplotlib figure.
+
+        Raises:
+            FheError: If Matplotlib is missing, or the file cannot be written.
+        """
         places, names = range(len(self.layers)), [_printable(x.name) for x in self.layers]
         with plots.figure(None if path is None else as_path(path), 8, 1.2 + len(names) / 5) as made:
             for axes, share in zip(made.subplots(1, 2, sharey=True), _HEADINGS[-2:], strict=True):

@@ -42,9 +42,25 @@ _CACHES_SHARE, _MOST_CACHES = 0.2, 64  # Of the host's memory, and in all.
 @interface("device")
 @survives_shortage
 class Server(Engine):
-    """Runs a program on encrypted inputs. It holds no secret; the options are as for Context.
+    """Runs a program on one client's encrypted inputs. It holds no secret.
 
-    In a group, all but rank 0 may pass None for the program, the keys and the inputs.
+    Args:
+        program: From `compile`. All but rank 0 may pass None.
+        keys: From `Client.evaluation_keys`. All but rank 0 may pass None.
+        device: "cpu", "cuda", "cuda:N", or "auto" for the first GPU that works and has room.
+        threads: For the CPU. By default this rank's share of the cores.
+        group: From `distributed.init`, to share the work with other ranks, which all make the same
+            calls.
+        keyswitch: How the ranks share a key switch: "auto", "broadcast", "input-broadcast",
+            "output-aggregation" or "ring".
+        kernels: "default", or an accelerator's dataflows, which give the same bits: "f1",
+            "reed-1024x64", "reed-512x128" or "cinnamon".
+
+    Attributes:
+        device: Where it computes: "cpu" or "cuda:N".
+
+    Raises:
+        FheError: If the keys are for another program, or the device is absent or too small.
     """
 
     def __init__(
@@ -105,7 +121,19 @@ class Server(Engine):
     def __call__(
         self, inputs: EncryptedBatch | None, *, progress: Progress | None = None
     ) -> EncryptedBatch:
-        """The results, on every rank."""
+        """Runs the program.
+
+        Args:
+            inputs: From `Client.encrypt`. All but rank 0 may pass None.
+            progress: Called with the fraction done and the name of what is under way.
+
+        Returns:
+            The results, on every rank, for `Client.decrypt`.
+
+        Raises:
+            FheError: If the inputs are of another program or client, or are a step that is repeated
+                or out of order.
+        """
         inputs, report = self._agreed(inputs, progress), progress or no_progress
         program, cursor = self._program.of(inputs.program_id), inputs.cursor
         runners = self.runners if program is self._program else self.step_runners

@@ -28,7 +28,12 @@ _OUTPUT_SLACK, _APPROXIMATE_SLACK = 4, 1.5
 @interface("params tables")
 @dataclass(frozen=True, eq=False, repr=False)
 class Spec:
-    """A program's parameters, layouts and list of keys, and no weights but its `tables`."""
+    """What a client needs to know of a program: its parameters, layouts and list of keys. It has no
+    weights but its `tables`.
+
+    Attributes:
+        params: The program's encryption parameters.
+    """
 
     params: Params
     program_id: str

@@ -1,4 +1,4 @@
-"""Encrypted evidence that values stayed in range. docs/precision.md has the method.
+"""Encrypted evidence that values stayed in range. docs/reference/precision.md has the method.
 
 Each witness is a sum over slots that is near zero for a sound run, and large otherwise.
 """

@@ -48,7 +48,18 @@ _LEAN_LIFT_BITS = 4
 )
 @dataclass(frozen=True, repr=False)
 class Params:
-    """Encryption parameters. Make them with `Params.ckks`, `Params.bgv` or `Params.bfv`."""
+    """Encryption parameters. Make them with `Params.ckks`, `Params.bgv` or `Params.bfv`.
+
+    Attributes:
+        scheme: "ckks", "bgv" or "bfv".
+        depth: The multiplications in a row, or those that a bootstrap leaves.
+        bootstrap: Whether ciphertexts can be bootstrapped.
+        log_n: The ring's degree, as a power of two.
+        slots: The values in one ciphertext: half that degree.
+        scale_bits: For CKKS, the bits of fixed-point precision, before noise.
+        max_value: For CKKS, the largest magnitude that a slot may hold.
+        plain_modulus: The modulus of exact integers, or 0 for CKKS.
+    """
 
     depth: int
     scale_bits: int  # What a multiplication takes of the modulus.
@@ -73,11 +84,23 @@ class Params:
         bootstrap: bool = False,
         insecure: bool = False,
     ) -> Params:
-        """The fastest parameters that allow `depth` multiplications at 128-bit security.
+        """The fastest 128-bit parameters for real and complex numbers.
 
-        No slot may ever exceed `max_value`. With `bootstrap`, `depth` is what a bootstrap leaves.
-        `log_n` fixes the ring degree and `digits` the key-switching digits, of which 128 give one
-        for each limb. `insecure=True` lifts the security check, for tests.
+        Args:
+            depth: The multiplications in a row. With `bootstrap`, those left after one.
+            scale_bits: 30, 35, ... 60. At N = 2^16 a product errs by about 2^(17 - scale_bits).
+            max_value: The largest magnitude in any slot at any time. At most 2^(85 - scale_bits).
+            log_n: The ring's degree, as a power of two from 10 to 16. By default the fastest.
+            digits: The most key-switching digits. More need a smaller modulus and larger keys; 128
+                give one for each limb. By default the fastest.
+            bootstrap: Whether to allow bootstraps, which take N = 2^16.
+            insecure: Allows less than 128-bit security, for tests.
+
+        Returns:
+            The parameters.
+
+        Raises:
+            FheError: If no such parameters exist, or none are secure.
         """
         return ckks_params(depth, scale_bits, max_value, log_n, digits, bootstrap, insecure)
 
@@ -92,10 +115,24 @@ class Params:
         bootstrap: bool = False,
         insecure: bool = False,
     ) -> Params:
-        """As `ckks`, for exact integers modulo `plain_modulus`, by default 65537.
+        """The fastest 128-bit parameters for exact integers in BGV, which multiplies quickly.
 
-        Between two multiplications, sums and small factors may grow the noise by `headroom` bits:
-        by default 6, or as many as fit. With `bootstrap` a ciphertext holds one bit.
+        Args:
+            depth: The multiplications in a row.
+            plain_modulus: A prime below 2^40 that is 1 modulo 2N. By default 65537.
+            headroom: The bits by which sums and small factors may grow the noise between two
+                multiplications, and after the last twice as many. By default 6, or as many as fit.
+            log_n: The ring's degree, as a power of two from 10 to 16. By default the fastest.
+            digits: The most key-switching digits. More need a smaller modulus and larger keys; 128
+                give one for each limb. By default the fastest.
+            bootstrap: Whether to allow bootstraps. A ciphertext then holds one bit.
+            insecure: Allows less than 128-bit security, for tests.
+
+        Returns:
+            The parameters.
+
+        Raises:
+            FheError: If no such parameters exist, or none are secure.
         """
         if plain_modulus is None:
             plain_modulus = 2 if bootstrap is True else 65537
@@ -113,10 +150,26 @@ class Params:
         base_bits: int | None = None,
         insecure: bool = False,
     ) -> Params:
-        """As `bgv`. A multiplication is slower, and takes less of the modulus.
+        """The fastest 128-bit parameters for exact integers in BFV, which goes deeper in one ring.
 
-        With `base_bits` in place of `digits`, keys have no special modulus, and a key switch splits
-        each limb in base 2^base_bits. A smaller base adds less noise, and takes longer.
+        Args:
+            depth: The multiplications in a row.
+            plain_modulus: A prime below 2^40 that is 1 modulo 2N. By default 65537.
+            headroom: The bits by which sums and small factors may grow the noise between two
+                multiplications, and after the last twice as many. By default 6, or as many as fit.
+            log_n: The ring's degree, as a power of two from 10 to 16. By default the fastest.
+            digits: The most key-switching digits. More need a smaller modulus and larger keys; 128
+                give one for each limb. By default the fastest.
+            base_bits: From 4 to 30, in place of `digits`. Keys then have no special modulus, and a
+                key switch splits each limb in base 2^base_bits. A smaller base adds less noise, and
+                takes longer.
+            insecure: Allows less than 128-bit security, for tests.
+
+        Returns:
+            The parameters.
+
+        Raises:
+            FheError: If no such parameters exist, or none are secure.
         """
         if base_bits is not None:
             base_bits = _whole_number("base_bits", base_bits, range(LEAST_BASE_BITS, MAIN_BITS + 1))

@@ -1,4 +1,4 @@
-"""Noise that covers a CKKS result's own, which depends on the key. See docs/security.md."""
+"""Noise that covers a CKKS result's own, which depends on the key (docs/internals/security.md)."""
 
 from __future__ import annotations
 

@@ -4,7 +4,8 @@ from typing import Any
 
 
 class FheError(Exception):
-    """The base of every error that the library raises on purpose."""
+    """The base of every error that the library raises on purpose. Its message names the cause, and
+    then the cure."""
 
 
 class ParameterError(FheError):
@@ -22,8 +23,9 @@ class IndexingError(InputError, IndexError):
 class RangeError(FheError):
     """A value outside its declared or calibrated range.
 
-    `samples` lists the culprits by their places in the batch, or is None if they cannot be told.
-    From `decrypt` and `simulate`, `results` has the other samples' results, and NaN for the rest.
+    Attributes:
+        samples: The culprits' places in the batch, or None if they cannot be told.
+        results: From `decrypt` and `simulate`: the sound samples' results, and NaN for the others.
     """
 
     def __init__(self, message: str, samples: list[int] | None = None, results: Any = None) -> None:

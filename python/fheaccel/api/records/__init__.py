@@ -1,6 +1,6 @@
 """The library's objects as JSON and tensors, for files and for other ranks.
 
-docs/files.md specifies the result. Whatever a release has written, every later one must read.
+docs/internals/files.md specifies the result. What a release has written, every later one must read.
 """
 
 from fheaccel.api.records.reader import Source, decode

@@ -1,1 +1,1 @@
-"""Cheetah's linear layers: each one under BFV parameters of its own (docs/cheetah.md)."""
+"""Cheetah's linear layers: each under BFV parameters of its own (docs/reference/workloads.md)."""

@@ -25,23 +25,39 @@ _WORD_BYTES = 4
 
 @dataclass(frozen=True)
 class Kernel:
-    """One call of a kernel or a collective, or in `Profile.totals` all those of a kind."""
+    """One call of a kernel or a collective, or in `Profile.totals` all those of a kind.
+
+    Attributes:
+        kind: "ntt", "inverse_ntt", "convert", "products", "encode" or "sample"; or between ranks
+            "broadcast", "ring", "aggregate" or "move".
+        rank: That made the call.
+        step: The layer or the operation.
+        calls: The number of calls.
+        limbs: Written, or sent.
+        terms: Products of two limbs, or of a limb and a constant.
+        key_limbs: Read.
+        bytes_read: Or by a collective, sent.
+        bytes_written: Or by a collective, received.
+        seconds: None in a trace. A collective's run until it is waited for, and so overlap other
+            work.
+    """
 
     kind: str
     rank: int | None
-    step: str | None  # The layer or the operation.
+    step: str | None
     calls: int
-    limbs: int  # Written, or sent.
-    terms: int  # Products of two limbs, or of a limb and a constant.
-    key_limbs: int  # Read.
-    bytes_read: int  # By a collective: sent.
-    bytes_written: int  # By a collective: received.
-    seconds: float | None  # None in a trace.
+    limbs: int
+    terms: int
+    key_limbs: int
+    bytes_read: int
+    bytes_written: int
+    seconds: float | None
 
 
 @interface("export kernels seconds totals")
 class Profile:
-    """Made by `profile` or `Program.trace`."""
+    """The kernels that a computation called. Made by `profile` or `Program.trace`. It can be saved,
+    and projected on another machine."""
 
     def __init__(self, tracks: Sequence[Track] | None = None, seconds: float | None = None) -> None:
         self._finished, self._seconds = tracks, seconds
@@ -89,7 +105,14 @@ class Profile:
         return totals
 
     def export(self, path: str | os.PathLike[str]) -> None:
-        """Writes the JSON that Perfetto and Chrome's tracing read."""
+        """Writes the JSON that Perfetto and Chrome's tracing read.
+
+        Args:
+            path: Of the file.
+
+        Raises:
+            FheError: If it cannot be written.
+        """
         with replacing(as_path(path)) as file:
             perfetto.write(file, self.tracks, map(vars, self.kernels))
 
@@ -157,6 +180,9 @@ def profile() -> Iterator[Profile]:
     """Records what this thread computes in any Context or Server, with the time of each kernel.
 
     In a group, each rank records its own share. Keys, encryption and decryption are left out.
+
+    Returns:
+        A context manager, whose `Profile` can be read once its block has ended.
     """
     if _recordings.get() is not None:
         raise InputError("a profile is already recording; end its with block first")
