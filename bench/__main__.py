@@ -33,6 +33,7 @@ from bench.sections import (
 )
 from fheaccel import FheError
 from fheaccel.devices import backends
+from fheaccel.support.text import format_bytes
 
 
 def run_peer(job: lattigo.Job, name: str) -> Measurement:
@@ -116,7 +117,7 @@ def table(rows: Sequence[Measurement]) -> Table:
             row.log_pq and round(row.log_pq),
             row.secret,
             row.max_error and f"2^{math.log2(row.max_error):.1f}",
-            row.peak_bytes and backends.format_bytes(row.peak_bytes),
+            row.peak_bytes and format_bytes(row.peak_bytes),
         )
         result.add_row(*("" if cell is None else str(cell) for cell in cells))
     return result

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import fheaccel as fa
 from bench.measurement import hardware
-from fheaccel.devices.backends import format_bytes
 from fheaccel.models import images, resnet
+from fheaccel.support.text import format_bytes
 
 
 def _seconds(run: Callable[[fa.EncryptedBatch], object], inputs: fa.EncryptedBatch) -> float:

@@ -45,7 +45,6 @@ class Timing:
     seconds_in_cache: float  # If the memory were infinitely fast.
     instructions: float  # Of machine code, once for each warp.
     bound: str  # The busiest resource.
-    resident_warps: int  # On a multiprocessor.
     spilled_bytes: int
 
 
@@ -83,7 +82,6 @@ def time_launch(launch: Mapping[str, Any]) -> Timing:
         seconds({**demands, "memory": 0}),
         demands["issue"] * warps,
         max(demands, key=demands.__getitem__),
-        resident * block_warps,
         kernel.spilled_bytes,
     )
 

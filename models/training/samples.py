@@ -36,11 +36,11 @@ def from_digits(path: Path | None, side: int, labels: Sequence[int] = range(10))
     return Dataset(names, pixels / 255, "digit", codes, shown, shares_units=True)
 
 
-def _flats(count: int = 200) -> Table:
+def _flats() -> Table:
     """Made-up rents, whose true coefficients can be read here."""
     random, rows = np.random.RandomState(0), []
     districts = {"centre": 300, "harbour": 120, "suburb": 0}
-    for number in range(2, count + 2):
+    for number in range(2, 202):
         area, age, lift = random.randint(25, 140), random.randint(90), random.randint(2)
         district = list(districts)[random.randint(3)]
         rent = 250 + 9 * area - 2 * age + 60 * lift + districts[district] + random.normal(0, 80)

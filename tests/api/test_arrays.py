@@ -76,6 +76,37 @@ def test_exact_operations_in_every_scheme(party, text):
     party.check(eval(text, globals(), {"x": party(values)}), eval(text, globals(), {"x": values}))
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "np.average(x, np.int64(0), [1, 2, 5])",
+        "np.average(x, (0,), [1, 2, 5])",
+        "np.average(x, (1, 0), W[:3] + 4)",
+        "np.average(x[None], (2, 1), W[:3] + 4)",
+        "np.correlate(W[:, 0], x[0] * 1j + 1)",
+        "np.correlate(x[0] * 1j + 1, [1j, 2])",
+        "np.tensordot(x, W[:3], np.int64(1))",
+        "np.inner(x, 2.0)",
+        "np.polyval(np.poly1d([1, 0, 2]), x)",
+    ],
+)
+def test_numpys_other_ways_of_calling(reals, text):
+    values = RANDOM.normal(size=(3, 3))
+    reals.check(eval(text, globals(), {"x": reals(values)}), eval(text, globals(), {"x": values}))
+
+
+def test_a_compiled_choice_takes_only_a_comparison():
+    x = RANDOM.uniform(0.3, 1, (64, 3)) * RANDOM.choice([-1, 1], (64, 3))
+
+    def choice(x):
+        return np.where((x > 0)[::-1], x, 2)
+
+    program = fa.compile(choice, x)
+    np.testing.assert_allclose(program.simulate(x[0]), choice(x[0]), atol=program.max_error)
+    with pytest.raises(fa.FheError, match="must be a comparison"):
+        fa.compile(lambda x: np.where(2 * (x > 0), x, 2), x)
+
+
 def test_statistics_of_a_table_that_spans_ciphertexts(reals):
     table = RANDOM.normal(50, 10, (300, 6))
     x = reals(table)
@@ -180,6 +211,11 @@ def test_other_operations_take_arrays(device):
         ("x.apply(np.exp, (0, 20))", "too large for max_value"),
         ("x.apply(np.exp, (1, 0))", "low below high"),
         ("(x**2**12).apply(np.tanh, (-4, 4))", "takes \\d levels, and the array has 4 left"),
+        ("np.where(x, 1, 0)", "must be a comparison"),
+        ("np.average(x, weights=[1, 2, 3])", "name the axes"),
+        ("np.average(x, 0, [1, 2, 3])", "differ along those axes"),
+        ("np.diff(x, -1)", "order is -1"),
+        ("x[0] == [1, 2, 3]", "cannot be compared"),
         ("x[x]", "cannot be an index"),
     ],
 )

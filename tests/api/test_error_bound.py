@@ -249,7 +249,7 @@ def test_a_server_says_once_that_an_old_program_has_no_witnesses(caplog):
     with caplog.at_level(logging.WARNING, "fheaccel"):
         server = fa.Server(stored["program"], stored["keys"], "cpu")
         server(stored["input"]), server(stored["input"])
-    assert sum("Compiling it again adds them" in line for line in caplog.messages) == 1
+    assert sum("fheaccel.compile adds them" in line for line in caplog.messages) == 1
     assert stored["program"].max_error is None
 
 

@@ -26,6 +26,7 @@ from fheaccel.devices import backends
 from fheaccel.params import bootstrap_levels, security
 from fheaccel.rlwe import encryption
 from fheaccel.support import errors
+from fheaccel.support.text import format_bytes
 from tests.helpers.launcher import run_ranks
 
 SMALL = {"log_n": 10, "insecure": True}
@@ -376,7 +377,7 @@ def test_what_would_not_fit_is_refused_with_its_bytes_before_any_key_is_made(mon
     )
     keys = client.evaluation_keys(remote=True)
     monkeypatch.delattr(encryption.Secret, "switch_keys")
-    needed = re.escape(backends.format_bytes(program.spec.peak_bytes))
+    needed = re.escape(format_bytes(program.spec.peak_bytes))
     for use in (client.evaluation_keys, lambda: fa.Server(program, keys)):
         with pytest.raises(errors.DeviceError, match=f"would take {needed}.* larger machine"):
             use()

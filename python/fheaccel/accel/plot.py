@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from fheaccel.accel.report import Projection, format_si, printable
+from fheaccel.accel.report import Projection, format_si
 from fheaccel.accel.sweeps import Point, pareto_front
 from fheaccel.support.plots import figure
+from fheaccel.support.text import printable
 
 
 def timeline(projection: Projection, path: Path, force: bool = False) -> None:

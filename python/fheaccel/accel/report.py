@@ -7,9 +7,9 @@ from typing import Any
 
 from fheaccel.accel import economics
 from fheaccel.accel.chip import Chip
-from fheaccel.devices.backends import format_bytes
 from fheaccel.support.arrays import Array
 from fheaccel.support.interface import interface
+from fheaccel.support.text import format_bytes, printable
 
 TIMELINE_PARTS = 200
 
@@ -139,11 +139,6 @@ def outcome(
         "power_watts": power,
         "energy_joules": power and power * seconds,
     }
-
-
-def printable(text: str) -> str:
-    """With escapes for what a terminal would obey, or a plot could not hold."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def format_si(value: float, unit: str) -> str:

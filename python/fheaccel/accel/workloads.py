@@ -17,6 +17,7 @@ from fheaccel.params.chain import MAIN_BITS
 from fheaccel.params.integer_levels import BFV, BGV, extracted_digits
 from fheaccel.params.parameters import CKKS, MAX_DEPTH, Params
 from fheaccel.passes import planning
+from fheaccel.passes.needs import measure
 from fheaccel.passes.placement import total_depth
 from fheaccel.rlwe import keys
 from fheaccel.runtime.profiles import blocks
@@ -186,7 +187,7 @@ def placed(name: str, params: Params, placement: Placement, chip: Chip) -> Workl
 def _goes_whole(params: Params, placement: Placement, chip: Chip) -> bool:
     if len(placement.steps) > _WHOLE_STEPS:
         return False
-    ledger = planning.measure(params, placement).ledger
+    ledger = measure(params, placement).ledger
     key_limbs = keys.stored_bytes(ledger.all_keys.values(), 0) // 4
     keeps_keys = chip.registers(params.log_n) * chip.count >= _FAIR_SHARE * key_limbs
     return ledger.cost <= (_MOST_COST if chip.is_static and keeps_keys else _WHOLE_COST)

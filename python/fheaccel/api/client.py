@@ -28,6 +28,7 @@ from fheaccel.support.arrays import Array, centred
 from fheaccel.support.errors import DeviceError, FheError, InputError, RangeError
 from fheaccel.support.interface import interface
 from fheaccel.support.shortage import survives_shortage
+from fheaccel.support.text import format_bytes
 from fheaccel.support.wiping import wiping
 
 _MEMORY_SHARE = 0.5  # Of the machine's, for one batch of inputs.
@@ -255,7 +256,7 @@ class Client:
         needed = -(-count // shared) * self.spec.run_bytes
         if needed > (room := backends.host_memory(_MEMORY_SHARE)):
             raise DeviceError(
-                f"{count:,} samples would take {backends.format_bytes(needed)} encrypted, at "
+                f"{count:,} samples would take {format_bytes(needed)} encrypted, at "
                 f"{shared} to a run; encrypt at most {count * room // needed:,} at a time, or "
                 "compile with --batch (batch=), so that more of them share a ciphertext"
             )

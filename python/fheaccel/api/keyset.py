@@ -8,7 +8,6 @@ from functools import cache
 from typing import Protocol
 
 from fheaccel.api import origins
-from fheaccel.devices.backends import format_bytes
 from fheaccel.devices.dataflows import Policy
 from fheaccel.graph import operations, ops
 from fheaccel.params.parameters import Params
@@ -19,6 +18,7 @@ from fheaccel.schemes.evaluation.recorder import Ledger, Recorder
 from fheaccel.support.digest import digest
 from fheaccel.support.errors import MismatchError, MissingKeyError
 from fheaccel.support.interface import interface
+from fheaccel.support.text import format_bytes
 
 
 @interface("params")

@@ -13,14 +13,14 @@ from fheaccel.api.legend import Legend
 from fheaccel.api.report import Report, report_of
 from fheaccel.api.spec import Spec
 from fheaccel.api.verdict import Verdict
-from fheaccel.devices.backends import format_bytes
 from fheaccel.devices.dataflows import Policy
 from fheaccel.devices.machines import Machine
 from fheaccel.graph.executor import Ports
 from fheaccel.graph.ops import Bootstrap, Graph, Keep, Recall
 from fheaccel.graph.steps import Placement
 from fheaccel.params.parameters import Params
-from fheaccel.passes import deviations, planning, transit
+from fheaccel.passes import deviations, transit
+from fheaccel.passes.needs import Needs, measure
 from fheaccel.passes.placement import total_depth
 from fheaccel.rlwe import flooding, keys
 from fheaccel.runtime import replies, simulation
@@ -34,6 +34,7 @@ from fheaccel.support.digest import digest
 from fheaccel.support.errors import InputError
 from fheaccel.support.interface import interface
 from fheaccel.support.shortage import survives_shortage
+from fheaccel.support.text import format_bytes
 
 # Python, PyTorch and the tables of twiddles.
 _PROCESS_BYTES = 600 << 20
@@ -250,20 +251,20 @@ class Program:
         return keys.merged(item for ledger in ledgers for item in ledger.all_keys.items())
 
     @cached_property
-    def _measured(self) -> dict[tuple[Policy | None, int], planning.Needs]:
+    def _measured(self) -> dict[tuple[Policy | None, int], Needs]:
         return {}
 
-    def needs(self, policy: Policy | None = None, groups: int = 1) -> planning.Needs:
+    def needs(self, policy: Policy | None = None, groups: int = 1) -> Needs:
         case = policy if policy and policy.ranks > 1 else None, groups
         if case not in self._measured:
-            self._measured[case] = planning.measure(self.params, self.placement, *case)
+            self._measured[case] = measure(self.params, self.placement, *case)
         return self._measured[case]
 
     def of(self, program_id: str) -> Program:
         """Its step if that is the one named, and otherwise itself."""
         return self.step if self.step and self.step.program_id == program_id else self
 
-    def footprint(self, policy: Policy, groups: int = 1) -> planning.Needs:
+    def footprint(self, policy: Policy, groups: int = 1) -> Needs:
         """With its step's needs, whose weights come first, since it runs more often."""
         own = self.needs(policy, groups)
         return self.step.needs(policy, groups).beside(own) if self.step else own

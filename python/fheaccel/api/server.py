@@ -91,7 +91,7 @@ class Server(Engine):
         if not (program.is_guarded or program.params.plain_modulus or peers.rank):
             logging.getLogger("fheaccel").warning(
                 f"The program{origins.cite(program)} has no witnesses, so an input unlike its "
-                "calibration data may give a wrong result. Compiling it again adds them."
+                "calibration data may give a wrong result. fheaccel.compile adds them."
             )
         startup.require_ranks("compile the program, and make its keys,")
 
@@ -113,7 +113,7 @@ class Server(Engine):
         self.shares, self.spare_bytes, self._owner = shares, spare, ""
         room = backends.host_memory(_CACHES_SHARE / peers.size) // (program.state_bytes or 1)
         capacity = max(1, min(_MOST_CACHES, *peers.gather(call, room)))
-        self._conversations = Conversations(capacity, lambda x: moved(x, self._host))
+        self.conversations = Conversations(capacity, lambda x: moved(x, self._host))
         budget = allot(ev, program.footprint(policy, groups), member, seat.room, spare)
         peers.together(call, ev.switcher.load_keys)
         self.use_graphs(budget if all(peers.gather(call, budget is not None)) else None, groups)
@@ -140,7 +140,7 @@ class Server(Engine):
         samples, width = inputs.samples, len(runners)
         if cursor:
             place = self._owner, cursor.conversation, cursor.step
-            state = self._conversations.recall(*place)
+            state = self.conversations.recall(*place)
             samples = ([*samples[0], state],)
         rounds = [samples[first : first + width] for first in range(0, len(samples), width)]
         placement, results, count = program.placement, list[Ports](), len(program.placement.outputs)
@@ -166,7 +166,7 @@ class Server(Engine):
                 results += [[[next(whole) for _ in port] for port in ports] for ports, _ in held]
             if cursor:
                 kept = None if cursor.is_last else self._to_keep(made[count], runners[0].team)
-                self._conversations.keep(*place, kept)
+                self.conversations.keep(*place, kept)
         report(1.0, "done")
         return inputs.answered(list(map(program.reply, results)))
 

@@ -75,6 +75,7 @@ class Sessions:
     def forget(self, names: Iterable[str]) -> None:
         for name in names:
             del self._recent[name]
+            self._server.conversations.drop(name)
             if name == self._current:
                 self._current = None
 

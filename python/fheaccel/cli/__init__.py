@@ -9,6 +9,8 @@ from fheaccel.cli import (
     calibrate,
     client,
     compiling,
+    evaluating,
+    exits,
     gpt,
     image,
     info,
@@ -19,15 +21,13 @@ from fheaccel.cli import (
     project,
     query,
     resnet,
-    running,
     serve,
-    server,
     training,
     tune,
 )
 
 app = typer.Typer(
-    cls=running.Commands,
+    cls=exits.Commands,
     help="Fully homomorphic encryption on CPUs and GPUs.",
     no_args_is_help=True,
     add_completion=False,
@@ -37,7 +37,7 @@ app.command()(info.info)
 app.command("compile")(compiling.compile_model)
 app.command()(client.keygen)
 app.command()(client.encrypt)
-app.command("eval")(server.evaluate)
+app.command("eval")(evaluating.evaluate)
 app.command()(client.decrypt)
 app.command()(serve.serve)
 app.command()(query.query)
@@ -74,4 +74,4 @@ def _options(
 
 
 def main() -> None:
-    running.run(app)
+    exits.run(app)

@@ -16,11 +16,12 @@ from fheaccel.cli import common, reading
 from fheaccel.cli.job import Job, describe
 from fheaccel.cli.output import lines_of, show, show_json, tell
 from fheaccel.cli.progress import progress_bar
-from fheaccel.devices.backends import DEFAULT_KERNELS, format_bytes
+from fheaccel.devices.backends import DEFAULT_KERNELS
 from fheaccel.devices.dataflows import AUTO
 from fheaccel.models import gpt
 from fheaccel.support.errors import InputError
 from fheaccel.support.extras import require_packages
+from fheaccel.support.text import format_bytes
 
 
 @dataclass(frozen=True)

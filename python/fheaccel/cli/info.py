@@ -10,8 +10,8 @@ from fheaccel import _native as native
 from fheaccel.cli.common import JsonOption
 from fheaccel.cli.output import show, show_json
 from fheaccel.devices import backends
-from fheaccel.devices.backends import format_bytes
 from fheaccel.support.errors import DeviceError
+from fheaccel.support.text import format_bytes
 
 
 def info(as_json: JsonOption = False) -> None:

@@ -11,10 +11,10 @@ from fheaccel.api.legend import Pictures, Texts
 from fheaccel.api.records import holds_secret, params_of
 from fheaccel.cli.common import JsonOption
 from fheaccel.cli.output import show, show_json
-from fheaccel.devices.backends import format_bytes
 from fheaccel.formats import container
 from fheaccel.rlwe import keys
 from fheaccel.runtime.profiles.profiling import Profile
+from fheaccel.support.text import format_bytes
 
 _TAKES: dict[type, str] = {Pictures: "photos", Texts: "text"}
 

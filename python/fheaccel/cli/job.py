@@ -12,9 +12,9 @@ from fheaccel.cli import common
 from fheaccel.cli.checkpoint import Checkpoint
 from fheaccel.cli.progress import progress_bar
 from fheaccel.devices import backends, dataflows
-from fheaccel.devices.backends import format_bytes
 from fheaccel.devices.ranks.seating import take_seat
 from fheaccel.support.arrays import Array
+from fheaccel.support.text import format_bytes
 
 _T = TypeVar("_T")
 

@@ -17,8 +17,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from fheaccel.accel.report import printable
 from fheaccel.support.errors import FileError
+from fheaccel.support.text import printable
 
 # Controls, bytes that did not decode, and line ends. Joiners and spaces are part of words.
 _OBEYED = ("Cc", "Cs", "Zl", "Zp")

@@ -9,10 +9,11 @@ import typer
 
 from fheaccel.cli.output import tell
 from fheaccel.pipelines.tabular.grid import AS_SHOWN, Form
-from fheaccel.pipelines.tabular.tables import Table, counted, load_table
+from fheaccel.pipelines.tabular.tables import Table, load_table
 from fheaccel.pipelines.texts import read_column
 from fheaccel.support.arrays import Array
 from fheaccel.support.errors import InputError
+from fheaccel.support.text import counted
 
 _option = partial(typer.Option, rich_help_panel="Reading a table or texts")
 

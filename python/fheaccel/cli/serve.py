@@ -70,17 +70,17 @@ def serve(
     def prepare() -> tuple[Program, Callable[[Server], NoReturn]]:
         limit, tokens = _size(disk), protocol.read_tokens(token_file) if token_file else []
         address = listener.Address(host, port, tls_cert, tls_key, behind_proxy)
-        socket = listener.Listener(address, bool(tokens))
+        listening = listener.Listener(address, bool(tokens))
         origins.forget(loaded := load_as(Program, program))  # Its errors go to clients.
-        keys = KeyStore(store or named(program, "clients"), loaded, limit, keep_days * 86400)
+        clients = KeyStore(store or named(program, "clients"), loaded, limit, keep_days * 86400)
         waiting = jobs.Jobs(queue)
-        figures = metrics.Metrics(waiting, keys)
-        endpoints = app.Endpoints(loaded, keys, waiting, figures, tokens, stall)
+        figures = metrics.Metrics(waiting, clients)
+        endpoints = app.Endpoints(loaded, clients, waiting, figures, tokens, stall)
 
         def lead(server: Server) -> NoReturn:
-            with socket.serving(endpoints.app()):
-                show(f"Serving {program} on {server.device} at {socket.url}")
-                worker.lead(server, job.group, keys, waiting, figures)
+            with listening.serving(endpoints.app()):
+                show(f"Serving {program} on {server.device} at {listening.url}")
+                worker.lead(server, job.group, clients, waiting, figures)
 
         return loaded, lead
 

@@ -10,10 +10,10 @@ import typer
 from fheaccel import Client, EncryptedBatch, EvaluationKeys, Program, Spec
 from fheaccel.api import files
 from fheaccel.cli.output import show, show_json
-from fheaccel.devices.backends import format_bytes
 from fheaccel.formats import container
 from fheaccel.support.errors import FileError
 from fheaccel.support.paths import SECRET_KINDS, stored_kind
+from fheaccel.support.text import format_bytes
 
 _T = TypeVar("_T")
 _WORDS = {

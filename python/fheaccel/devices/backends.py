@@ -17,6 +17,7 @@ from fheaccel import _native as native
 from fheaccel.devices import self_check
 from fheaccel.params.chain import Chain
 from fheaccel.support.errors import DeviceError, InputError
+from fheaccel.support.text import format_bytes
 
 DEFAULT_KERNELS = "default"
 KERNELS = tuple(native.kernel_sets())
@@ -65,11 +66,6 @@ def _idle_addresses() -> int:
         return 0
     mapped, resident = map(int, path.read_text().split()[:2])
     return (mapped - resident) * os.sysconf("SC_PAGE_SIZE")
-
-
-def format_bytes(count: float) -> str:
-    bits, unit = (30, "GiB") if count >= 2**30 else (20, "MiB") if count >= 2**20 else (10, "KiB")
-    return f"{count / 2**bits:.1f} {unit}"
 
 
 def memory_of(device: str) -> int:

@@ -1,31 +1,25 @@
-"""Chooses parameters for a graph, and works out what running it will need."""
+"""Chooses the parameters for a graph, and the order and ranks of its steps."""
 
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
-from fheaccel.circuits.linear.folding import Folded
-from fheaccel.circuits.linear.interleaving import Interleaved
-from fheaccel.devices import teams
 from fheaccel.devices.dataflows import Policy
-from fheaccel.graph import operations
-from fheaccel.graph.executor import Execution, execute, result_form
-from fheaccel.graph.matrix import HybridMatrix, RowMatrix
 from fheaccel.graph.ops import Bootstrap, Graph, Keep, Node
 from fheaccel.graph.steps import Placement
 from fheaccel.params.parameters import SCALE_BITS, Params, ckks_params
 from fheaccel.params.security import MAX_LOG_PQ
 from fheaccel.passes import guards
 from fheaccel.passes.distribution import Prices, distribute
+from fheaccel.passes.needs import measure
 from fheaccel.passes.ordering import order_by_keys
 from fheaccel.passes.placement import place, total_depth
 from fheaccel.passes.rotation_sums import fuse_rotation_sums
 from fheaccel.passes.shaping import fold_products, shape_products
 from fheaccel.passes.sharing import can_pair, pair_bootstraps, sharings
 from fheaccel.rlwe import keys
-from fheaccel.schemes.evaluation.recorder import Ledger, Recorder
 from fheaccel.support.arrays import rounded_up
 from fheaccel.support.errors import CompileError, ParameterError
 
@@ -40,20 +34,6 @@ _LEVELLED_SCALE_BITS = 40
 # Shares of the time. Half the digits' width doubles the keys, and the streams that a program marks
 # are kept unless others are clearly better.
 _WORTH_KEYS, _WORTH_MOVES = 0.85, 0.97
-
-
-@dataclass(frozen=True, eq=False)
-class Needs:
-    ledger: Ledger
-    elapsed: tuple[float, ...]  # The cost of all before each step, and last of all the steps.
-    working_bytes: int  # Of one rank.
-    model_bytes: int  # Of the weights that are stored whole.
-
-    def beside(self, other: Needs) -> Needs:
-        """For two programs that take turns on one device."""
-        working = max(self.working_bytes, other.working_bytes)
-        elapsed, ledger = self.elapsed[-1] + other.elapsed[-1], self.ledger.beside(other.ledger)
-        return Needs(ledger, (elapsed,), working, self.model_bytes + other.model_bytes)
 
 
 def plan(
@@ -78,7 +58,7 @@ def plan(
         placed = {each: guards.with_witness(steps, each) for each, steps in placed.items()}
     plans = [(each, _steps(placement, each, policy)) for each, placement in placed.items()]
     if len(plans) > 1:
-        plans.sort(key=lambda plan: _time(plan[0], plan[1], policy) * plan[0].slots)
+        plans.sort(key=lambda pair: _time(pair[0], pair[1], policy) * pair[0].slots)
     chosen, alone = plans[0]
     allowance = _LEAN_SHARED_KEYS if chosen.is_lean else 1
     # Samples on ranks of their own send nothing, so only those beyond the ranks share a run.
@@ -118,35 +98,6 @@ def _key_bytes(params: Params, placement: Placement) -> int:
     return keys.stored_bytes(measure(params, placement).ledger.all_keys.values(), params.log_n)
 
 
-def measure(
-    params: Params, placement: Placement, policy: Policy | None = None, groups: int = 1
-) -> Needs:
-    """With several `groups` of ranks, each on a sample of its own, those of the first."""
-    recorder = Recorder(params, policy)
-    recorder.team = teams.part(recorder.team, 0, groups)
-    ledger = recorder.ledger
-    elapsed: list[float] = []
-    inputs = [[result_form(params, placement.steps[i]) for i in port] for port in placement.given]
-    execute(recorder, placement, inputs, lambda *_: elapsed.append(ledger.cost))
-    limbs = [len(recorder.basis_of(result_form(params, step))) for step in placement.steps]
-    most_limbs = 0
-    for step, live in zip(
-        placement.steps, Execution(recorder, placement).live_totals(limbs), strict=True
-    ):
-        # A polynomial keeps some powers and partial sums, at several levels each.
-        operation = step.node.operation
-        is_deep = isinstance(operation, Bootstrap) or operations.depth(operation) > 1
-        scratch = 12 * len(params.chain.primes) * is_deep
-        members = len(recorder.stream_team(step.node.stream))
-        most_limbs = max(most_limbs, 2 * (scratch // members + live // len(recorder.team)))
-    working_bytes = ledger.scratch_bytes + (most_limbs * 4 << params.log_n)
-    matrices = {schedule.matrix for schedule, _, _ in ledger.matrices}
-    taken = (each.matrix if isinstance(each, Folded) else each for each in matrices)
-    own = {each.matrix if isinstance(each, Interleaved) else each for each in taken}
-    model_bytes = sum(x.weight.nbytes for x in own if isinstance(x, RowMatrix | HybridMatrix))
-    return Needs(ledger, (*elapsed, ledger.cost), working_bytes, model_bytes)
-
-
 def _steps(placement: Placement, params: Params, policy: Policy) -> Placement:
     is_spread = policy.ranks > 1
     if params.is_own and (policy.machine or not is_spread):
@@ -182,9 +133,12 @@ def _candidates(graph: Graph) -> list[Params]:
                 params = make(log_n=slots.bit_length())
             candidates.append(params)
     if explicit or depth > _BOOTSTRAP_DEPTH or not candidates:
-        with suppress(*[CompileError] * bool(candidates)):
-            depth = min(depth, _BOOTSTRAP_DEPTH)
+        depth = min(depth, _BOOTSTRAP_DEPTH)
+        try:
             candidates.append(_bootstrapped(largest, depth, graph.scale_bits, graph.is_model))
+        except CompileError:
+            if not candidates:
+                raise
     return candidates
 
 

@@ -11,6 +11,7 @@ from fheaccel.pipelines.tabular import headers, numerals, tables
 from fheaccel.pipelines.tabular.grid import AS_SHOWN, Form, Row, Source, has_letters
 from fheaccel.pipelines.tabular.tables import Table
 from fheaccel.support.errors import InputError
+from fheaccel.support.text import counted
 
 _HEADINGS = {
     *("text", "sentence", "review", "content", "comment", "message", "body", "tweet", "feedback")
@@ -30,7 +31,7 @@ class TextColumn:
 
     def __str__(self) -> str:
         """How the file was read."""
-        count, name = tables.counted(len(self.table.rows), "text"), self.table.header[self.index]
+        count, name = counted(len(self.table.rows), "text"), self.table.header[self.index]
         empty = f", {self.texts.count('')} of them empty" * ("" in self.texts)
         return f"{self.table}: {count} from {name!r}{empty}"
 

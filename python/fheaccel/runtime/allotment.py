@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from fheaccel.devices import backends
-from fheaccel.passes.planning import Needs
+from fheaccel.passes.needs import Needs
 from fheaccel.runtime.replays import Bytes
 from fheaccel.schemes.evaluation import residency, streaming
 from fheaccel.schemes.evaluation.encrypted import EncryptedEvaluator

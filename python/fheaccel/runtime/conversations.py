@@ -18,7 +18,7 @@ class Conversations:
         self._kept: OrderedDict[tuple[Hashable, str], tuple[int, Sequence[Value]]] = OrderedDict()
 
     def recall(self, owner: Hashable, name: str, step: int) -> Sequence[Value]:
-        """It changes no state, so a step that is refused or fails leaves the cache as it was."""
+        """It advances nothing, so a step that is refused or fails leaves the cache as it was."""
         expected, state = self._kept.get((owner, name), (0, ()))
         if step and not expected:
             raise MismatchError(
@@ -42,3 +42,7 @@ class Conversations:
             owners = [owner, *(each for each, _ in self._kept)]
             del self._kept[max(self._kept, key=lambda key: owners.count(key[0]))]
         self._kept[owner, name] = step + 1, state
+
+    def drop(self, owner: Hashable) -> None:
+        for key in [key for key in self._kept if key[0] == owner]:
+            del self._kept[key]

@@ -99,11 +99,11 @@ class Endpoints:
         client, offset = self._client(request), request.headers.get(protocol.OFFSET, "")
         if not re.fullmatch("[0-9]{1,18}", offset):
             raise _bad_request(f"the header {protocol.OFFSET} is not a count of bytes")
-        with self._store.appending(client, int(offset)) as (file, lacking):
+        with self._store.appending(client, int(offset)) as (part, file, lacking):
             async for piece in self._pieces(request, lacking):
                 lacking -= await run_in_threadpool(file.write, piece)
             if not lacking:
-                await run_in_threadpool(self._store.finish, client, file)
+                await run_in_threadpool(self._store.finish, client, part, file)
             return _json(protocol.Upload(self._store.has(client), file.tell()))
 
     def delete_keys(self, request: Request) -> Response:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections import Counter
@@ -23,7 +24,7 @@ class Job:
     inputs: EncryptedBatch | None = None  # From when they have all arrived until it runs.
     status: protocol.Status | None = None  # From when it runs.
     outcome: Future[bytes | ServiceError] = field(default_factory=Future)
-    asked_at: float = field(default_factory=time.monotonic)
+    asked_at: float | None = None  # None while its inputs arrive, however slowly.
 
 
 class Jobs:
@@ -81,7 +82,7 @@ class Jobs:
             if (job := self._jobs.get((client, name))) is None:
                 message = "this client has no request of that name; send it again"
                 raise ServiceError(message, HTTPStatus.NOT_FOUND)
-            job.asked_at = time.monotonic()
+            job.asked_at = job.asked_at and time.monotonic()
             return job
 
     def status(self, job: Job) -> protocol.Status:
@@ -99,4 +100,6 @@ class Jobs:
 
     def _sweep(self) -> None:
         oldest = time.monotonic() - _FORSAKEN_SECONDS
-        self._jobs = {key: job for key, job in self._jobs.items() if job.asked_at > oldest}
+        self._jobs = {
+            key: job for key, job in self._jobs.items() if (job.asked_at or math.inf) > oldest
+        }

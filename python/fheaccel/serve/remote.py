@@ -158,11 +158,16 @@ class Remote:
 
     def _upload(self, keys: EvaluationKeys | None, progress: Progress) -> None:
         made = keys or self.client.evaluation_keys(remote=True, progress=progress)
+        reached = 0
 
         def attempt(heard: Callable[[], None]) -> None:
+            nonlocal reached
             size, pieces = files.pieces(made, "send")
             offer = msgspec.json.encode(protocol.Offer(made.fingerprint, size))
             upload = self._link.ask("POST", "keys", self._headers, offer).parsed(protocol.Upload)
+            if upload.offset > reached:
+                reached = upload.offset
+                heard()
 
             def rest() -> Iterator[bytes]:
                 end = 0

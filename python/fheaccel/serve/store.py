@@ -19,11 +19,11 @@ from typing import BinaryIO
 from fheaccel.api import files, origins
 from fheaccel.api.keyset import EvaluationKeys
 from fheaccel.api.program import Program
-from fheaccel.devices.backends import format_bytes
 from fheaccel.formats import container
 from fheaccel.serve import protocol
 from fheaccel.support.digest import digest
-from fheaccel.support.errors import FheError, FileError, MismatchError, ServiceError
+from fheaccel.support.errors import DeviceError, FheError, FileError, MismatchError, ServiceError
+from fheaccel.support.text import format_bytes
 
 _ABANDONED_SECONDS = 3600
 _LEAST_BYTES = 1 << 16  # That a client counts as, or tiny keys could use up the inodes.
@@ -86,8 +86,8 @@ class KeyStore:
             return protocol.Upload(False, part.stat().st_size)
 
     @contextmanager
-    def appending(self, client: str, offset: int) -> Iterator[tuple[BinaryIO, int]]:
-        """The upload's file, and the bytes that it lacks."""
+    def appending(self, client: str, offset: int) -> Iterator[tuple[Path, BinaryIO, int]]:
+        """The upload's path and file, and the bytes that it lacks."""
         try:
             part = next(self._folder.glob(f"{client}.*.part"))
             descriptor = os.open(part, os.O_WRONLY | os.O_APPEND)
@@ -103,21 +103,28 @@ class KeyStore:
             if offset != (held := os.fstat(descriptor).st_size):
                 message = f"the upload stands at byte {held}, not {offset}; go on from there"
                 raise ServiceError(message, HTTPStatus.CONFLICT)
-            yield file, _declared_size(part) - held
+            yield part, file, _declared_size(part) - held
 
-    def finish(self, client: str, file: BinaryIO) -> None:
+    def finish(self, client: str, part: Path, file: BinaryIO) -> None:
         """Reads every limb now, so that bad keys cannot fail later, in the middle of the ranks'
         work."""
         file.flush()
         os.fsync(file.fileno())
-        for part in self._folder.glob(f"{client}.*.part"):
-            try:
-                self._check(_read(part))
-            except FheError as error:
-                part.unlink(missing_ok=True)
-                message = str(error).replace(str(part), "the upload")
-                raise ServiceError(message, HTTPStatus.UNPROCESSABLE_ENTITY) from None
+        if fault := self._drop_if_bad(part):
+            message = fault.replace(str(part), "the upload")
+            raise ServiceError(message, HTTPStatus.UNPROCESSABLE_ENTITY)
+        with self._lock, suppress(FileNotFoundError):  # The client may have begun another.
             part.replace(self._keys(client))
+
+    def after_failure(self, client: str) -> ServiceError:
+        """What to tell a client whose keys could not be read."""
+        try:
+            if not self._drop_if_bad(self._keys(client)):
+                return _unreadable()
+        except ServiceError as error:
+            return error
+        message = "the stored keys are damaged; upload them again"
+        return ServiceError(message, HTTPStatus.PRECONDITION_REQUIRED)
 
     def delete(self, client: str) -> None:
         with self._lock:
@@ -129,6 +136,17 @@ class KeyStore:
     def _unlink(self, client: str) -> None:
         for path in self._folder.glob(f"{client}.*"):
             path.unlink(missing_ok=True)
+
+    def _drop_if_bad(self, path: Path) -> str | None:
+        """Says what was wrong. A failure of the system, such as too many open files, drops none."""
+        try:
+            self._check(_read(path))
+        except FheError as error:
+            if isinstance(error, DeviceError) or isinstance(error.__cause__, OSError):
+                raise _unreadable() from error
+            path.unlink(missing_ok=True)
+            return str(error)
+        return None
 
     def _check(self, keys: EvaluationKeys) -> None:
         if keys.params != self._program.params:
@@ -160,6 +178,11 @@ class KeyStore:
             if lacking > 0:
                 path.unlink(missing_ok=True)
                 lacking -= size
+
+
+def _unreadable() -> ServiceError:
+    message = "the server could not read the keys just now, and has kept them; try again"
+    return ServiceError(message, HTTPStatus.INTERNAL_SERVER_ERROR)
 
 
 def _declared_size(part: Path) -> int:

@@ -45,10 +45,8 @@ def lead(server: Server, group: Group, store: KeyStore, jobs: Jobs, metrics: Met
         except RankError:
             raise
         except FileError as error:
-            logging.getLogger("fheaccel").error("Dropping a client's keys: %s", error)
-            store.delete(job.client)
-            message = "the stored keys are damaged; upload them again"
-            return ServiceError(message, HTTPStatus.PRECONDITION_REQUIRED)
+            logging.getLogger("fheaccel").error("Cannot read a client's keys: %s", error)
+            return store.after_failure(job.client)
         except ServiceError as error:
             return error
         except DeviceError as error:

@@ -10,9 +10,9 @@ from typing import Any
 
 from fheaccel import _native as native
 from fheaccel.devices import backends, nccl
-from fheaccel.devices.backends import format_bytes
 from fheaccel.devices.ranks.peers import Peers
 from fheaccel.support.errors import DeviceError
+from fheaccel.support.text import format_bytes
 
 _CALL = "the choice of devices"
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import numbers
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
@@ -31,6 +32,7 @@ _ARITHMETIC: dict[np.ufunc, Callable[..., Any]] = {
 _REFLECTED = {np.add: "radd", np.subtract: "rsub", np.multiply: "rmul"}
 _REFLECTED |= {np.divide: "rtruediv", np.matmul: "rmatmul"}  # type: ignore[dict-item]
 _ORDERINGS = np.less, np.less_equal, np.greater, np.greater_equal
+COMPARISONS = {f"np.{each.__name__}" for each in _ORDERINGS}
 _REDUCTIONS = {np.add: "sum", np.multiply: "prod", np.maximum: "max", np.minimum: "min"}
 
 
@@ -98,6 +100,10 @@ def _is_encrypted(x: Any) -> bool:
     return hasattr(x, "picked")
 
 
+def _is_whole(x: Any) -> bool:
+    return isinstance(x, numbers.Integral)
+
+
 def _refuse(what: str) -> NoReturn:
     raise InputError(
         f"{what} has no encrypted form; write it with sums, products and element-wise functions, "
@@ -148,10 +154,13 @@ def _sliding(slide: Callable[..., Array], a: Any, v: Any, mode: str) -> Any:
         _refuse(f"np.{slide.__name__}, but of one encrypted vector and a clear one,")
     if _is_encrypted(a):
         return _along(a, 0, lambda impulse: slide(impulse, v, mode))
+    v = v.conjugate() if slide is np.correlate and v.is_complex else v
     return _along(v, 0, lambda impulse: slide(a, impulse, mode))
 
 
 def _diff(a: Any, n: int = 1, axis: int = -1) -> Any:
+    if n < 0:
+        raise InputError(f"np.diff's order is {n}; use a whole number from 0")
     rows = np.moveaxis(a, axis, -1)
     for _ in range(n):
         rows = rows[..., 1:] - rows[..., :-1]
@@ -159,7 +168,7 @@ def _diff(a: Any, n: int = 1, axis: int = -1) -> Any:
 
 
 def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
-    lasts, firsts = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
+    lasts, firsts = (range(-axes, 0), range(axes)) if _is_whole(axes) else axes
     count = np.size(lasts)
     left = np.moveaxis(a, np.atleast_1d(lasts).tolist(), range(-count, 0))
     right = np.moveaxis(b, np.atleast_1d(firsts).tolist(), range(count))
@@ -171,7 +180,7 @@ def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
 
 
 def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    if ord is not None and (ord not in (1, 2) or not (x.ndim == 1 or isinstance(axis, int))):
+    if ord is not None and (ord not in (1, 2) or not (x.ndim == 1 or _is_whole(axis))):
         _refuse(f"np.linalg.norm with ord={ord!r}")
     total = (abs(x) if ord == 1 else x * x).sum(axis, keepdims=keepdims)
     return total if ord == 1 else np.sqrt(total)
@@ -180,9 +189,14 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
 def _average(a: Any, axis: Any = None, weights: Any = None) -> Any:
     if weights is None:
         return a.mean(axis)
-    if isinstance(axis, int) and np.ndim(weights) == 1:
-        return np.moveaxis(a, axis, -1) @ weights / np.sum(weights)
-    return np.sum(np.multiply(a, weights), axis) / np.sum(weights, axis)
+    if np.shape(weights) == np.shape(a):
+        return np.sum(np.multiply(a, weights), axis) / np.sum(weights, axis)
+    if axis is None or np.ndim(weights) != np.size(axis):
+        raise InputError(
+            f"the array has shape {np.shape(a)} and its weights {np.shape(weights)}; name the axes "
+            "that they lie along"
+        )
+    return _tensordot(a, weights, (axis, range(np.ndim(weights)))) / np.sum(weights)
 
 
 def _pad(array: Any, pad_width: Any, mode: str = "constant") -> Any:
@@ -193,15 +207,20 @@ def _pad(array: Any, pad_width: Any, mode: str = "constant") -> Any:
 
 def _where(condition: Any, x: Any, y: Any) -> Any:
     if _is_encrypted(condition):
+        if not condition.is_boolean:
+            raise InputError(
+                "np.where's encrypted condition must be a comparison, in a compiled function; for "
+                "a mask of ones and zeros, write mask * (x - y) + y"
+            )
         return condition * np.subtract(x, y) + y
     chosen = np.asarray(condition, bool)
     return np.multiply(x, chosen) + np.multiply(y, ~chosen)
 
 
 def _polyval(p: Any, x: Any) -> Any:
-    return (
-        _refuse("np.polyval of encrypted coefficients") if _is_encrypted(p) else x.polyval(p[::-1])
-    )
+    if _is_encrypted(p):
+        _refuse("np.polyval of encrypted coefficients")
+    return x.polyval(np.flip(np.asarray(p)))
 
 
 _METHODS = {"sum", "mean", "var", "std", "prod", "max", "min", "amax", "amin", "clip"}
@@ -213,7 +232,7 @@ _MOVES = {
 }
 _COMPOSITES: dict[str, Callable[..., Any]] = {
     "dot": dot,
-    "inner": lambda a, b: _tensordot(a, b, ([-1], [-1])),
+    "inner": lambda a, b: _tensordot(a, b, ([-1], [-1])) if np.ndim(a) * np.ndim(b) else a * b,
     "outer": lambda a, b: np.ravel(a)[:, None] * np.ravel(b)[None],
     "trace": lambda a: np.diagonal(a).sum(-1),
     "cumsum": lambda a, axis=None: _along(a, axis, np.cumsum),

@@ -10,6 +10,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from fheaccel.frontend import ir
+from fheaccel.frontend.arrays.dispatch import COMPARISONS
 from fheaccel.frontend.arrays.like import ArrayLike, Interval
 from fheaccel.frontend.client_steps import ClientSteps
 from fheaccel.frontend.linear_map import LinearMap, counting
@@ -37,7 +38,7 @@ class _Curve:
 @dataclass
 class _Tape:
     network: ir.Network = field(default_factory=ir.Network)
-    has_only_vectors: bool = True  # And only their sums and products.
+    is_elementwise: bool = True  # It has only sums and products.
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +49,7 @@ class _View(ArrayLike):
     layer: int
     elements: Array
     curve: _Curve | None = None
+    is_boolean: bool = False
     is_complex = False
 
     @property
@@ -67,7 +69,7 @@ class _View(ArrayLike):
         return self
 
     def picked(self, elements: Array) -> Self:
-        self.tape.has_only_vectors = False
+        self.tape.is_elementwise = False
         chosen = np.append(self.elements, -1)[elements]
         if elements.min() < 0:
             return self._affine([(self.layer, self._reading(chosen))], 0.0, elements.shape, "pad")
@@ -94,7 +96,7 @@ class _View(ArrayLike):
         return replace(self._layer(ir.Product(), inputs, x.shape, "multiply"), curve=curve)
 
     def totals(self, gain: float) -> Self:
-        self.tape.has_only_vectors = False
+        self.tape.is_elementwise = False
         sums = LinearMap.sums(self.elements.reshape(-1, self.shape[-1]), self._columns)
         return self._affine([(self.layer, sums.scaled(gain))], 0.0, self.shape[:-1], "sum")
 
@@ -104,7 +106,7 @@ class _View(ArrayLike):
         left: Any = np.broadcast_to(self, (*stack, m, k))
         right = other if other.ndim == 2 else np.broadcast_to(other, (*stack, n, k))
         if isinstance(right, np.ndarray):
-            _require_real(right)
+            _leave_if_complex(right)
             linear = LinearMap.along_last(right.reshape(-1, n, k), left.elements, self._columns)
             return self._affine([(self.layer, linear)], 0.0, (*stack, m, n), "matmul")
         if min(m, n, k) == 1:
@@ -118,7 +120,7 @@ class _View(ArrayLike):
     def mapped(
         self, function: Callable[[Array], Array], name: str, within: Interval | None
     ) -> Self:
-        self.tape.has_only_vectors, before = False, self._curve
+        self.tape.is_elementwise, before = False, self._curve
         if before.calls >= _MOST_CALLS:
             before = _Curve(replace(self, curve=None))
         curve = _Curve(
@@ -126,7 +128,7 @@ class _View(ArrayLike):
         )
         # After a linear step, a corner lies where its polynomials are most precise.
         alone = _Curve(self, function) if before.kind == ir.Kind.LINEAR else curve
-        return replace(self._function(alone, name), curve=curve)
+        return replace(self._function(alone, name), curve=curve, is_boolean=name in COMPARISONS)
 
     @property
     def _columns(self) -> int:
@@ -141,10 +143,8 @@ class _View(ArrayLike):
 
     def _broadcast(self, other: Self | Array) -> tuple[Self, Self | Array]:
         if isinstance(other, np.ndarray):
-            _require_real(other)
-        elif (
-            self.tape.has_only_vectors and self.ndim == other.ndim == 1 and self.size != other.size
-        ):
+            _leave_if_complex(other)
+        elif self.tape.is_elementwise and self.ndim == other.ndim == 1 and self.size != other.size:
             raise _InSlots  # The shorter goes on with zeros.
         shape = broadcast_shape(self.shape, other.shape)
         x, y = (
@@ -205,7 +205,7 @@ class _View(ArrayLike):
         return type(self)(self.tape, index, counting(layer.size).reshape(shape))
 
 
-def _require_real(values: Array) -> None:
+def _leave_if_complex(values: Array) -> None:
     if np.iscomplexobj(values):
         raise _InSlots
 
@@ -219,11 +219,11 @@ def trace(call: Callable[[list[Any]], Sequence[Any]], batches: list[Array]) -> T
         views.append(_View(tape, layer, counting(math.prod(shape)).reshape(shape)))
     try:
         for batch in batches:
-            _require_real(batch)
+            _leave_if_complex(batch)
         results = call(views)
     except _InSlots:
         return None
-    if tape.has_only_vectors:
+    if tape.is_elementwise:
         return None
     tape.network.outputs += [ir.Output(each._whole(), each.shape) for each in results]
     return Traced.of(tape.network.pruned(), ClientSteps(arguments), batches)

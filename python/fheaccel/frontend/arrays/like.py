@@ -25,6 +25,7 @@ Interval: TypeAlias = tuple[float, float]
 @survives_shortage
 class ArrayLike(ABC):
     is_complex: bool
+    is_boolean = False  # Known to hold only ones and zeros.
 
     @property
     @abstractmethod
@@ -97,7 +98,7 @@ class ArrayLike(ABC):
         raise InputError("an encrypted value cannot decide a branch; compute both sides instead")
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, ArrayLike | numbers.Number | np.ndarray):
+        if isinstance(other, ArrayLike | numbers.Number | np.ndarray | list | tuple):
             raise InputError("encrypted values cannot be compared; decrypt them first")
         return NotImplemented
 
@@ -344,9 +345,7 @@ class ArrayLike(ABC):
         Raises:
             FheError: If the coefficients are not a vector of numbers, or levels are lacking.
         """
-        if isinstance(terms := self.clear(coefficients, "the coefficients"), ArrayLike) or (
-            terms.ndim != 1
-        ):
+        if (terms := self.clear(coefficients, "the coefficients")).ndim != 1:
             raise InputError(f"the coefficients have shape {terms.shape}; give a vector")
         powers = [self]
 

@@ -22,6 +22,7 @@ _WINDOW, _LIKELIEST = 16, 40  # The tokens that the filler looks back on, and ch
 _EXCERPTS, _LOOPS = 32, 16
 _SAME = 2e-3  # As a share of the logits' size.
 _CHECKED_STEPS = 6
+_log = logging.getLogger("fheaccel")
 
 
 def traced(model: torch.nn.Module, samples: Samples) -> Traced | None:
@@ -41,11 +42,14 @@ def traced(model: torch.nn.Module, samples: Samples) -> Traced | None:
         found = tracing.run(call, arguments, [rows])
         shape = tuple(getattr(found[0], "shape", ())) if len(found) == 1 else ()
         if shape[:-1] != rows.shape or shape[-1] not in sizes:
-            raise NotADecoder
+            raise NotADecoder("it does not give one score for each token of its vocabulary")
         return np.asarray(found[0].double().numpy())
 
     try:
         _require_causal(logits, ids[mask][: ids.shape[1]], ids.shape[1])
+    except (NotADecoder, CompileError):
+        return None
+    try:
         ends = getattr(getattr(model, "config", None), "eos_token_id", None)
         filler = _filler(logits, ids.shape[1], ends)
         texts = _widened(ids, mask)
@@ -53,10 +57,11 @@ def traced(model: torch.nn.Module, samples: Samples) -> Traced | None:
         network, client = tracing.imported(call, arguments, Samples({name: filled}))
         found, is_stray = networks.decoder(network, client, texts, filler)
         _require_same(found, last := filled[~is_stray][-1], logits(last[None]))
-    except (NotADecoder, CompileError):  # The usual way compiles it, or says why not.
+    except (NotADecoder, CompileError) as error:  # The usual way may still compile it.
+        _log.warning(f"The model is causal, but its program will not generate: {error}")
         return None
     if strays := np.flatnonzero(is_stray[: len(ids)]).tolist():
-        logging.getLogger("fheaccel").warning(
+        _log.warning(
             f"Calibration rows {strays} have huge values after the first token, and are left out. "
             "Texts like them will raise RangeError."
         )
@@ -68,7 +73,7 @@ def _require_causal(logits: Callable[[Array], Array], ids: Array, tokens: int) -
     rows[1, -1] = not rows[0, -1]
     first, second = logits(rows)
     if not _is_same(first[:-1], second[:-1]):
-        raise NotADecoder
+        raise NotADecoder("a token sees later ones")
 
 
 def _filler(logits: Callable[[Array], Array], tokens: int, ends: int | list[int] | None) -> Array:
@@ -110,7 +115,7 @@ def _require_same(found: Traced, filled: Array, expected: Array) -> None:
     (steps,) = found.step.results([x[:, None] for x in (filled[positions], positions, rows)])
     (whole,) = found.results([ids, mask])
     if not (_is_same(whole, expected) and _is_same(steps, expected[0, positions])):
-        raise NotADecoder
+        raise NotADecoder("one token at a time does not give PyTorch's logits")
 
 
 def _is_same(ours: Array, theirs: Array) -> bool:

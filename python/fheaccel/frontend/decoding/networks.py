@@ -99,7 +99,7 @@ class _Step(Traced):
             zip(sent, self.client.preparation([*sent.values()]).run(batches[:2]), strict=True)
         )
         rows, positions = (x[:, 0].astype(int).tolist() for x in (batches[2], batches[1]))
-        factors = {row: self._factors(row) for row in dict.fromkeys(rows)}
+        factors = {row: self._keys_and_values(row) for row in dict.fromkeys(rows)}
         for layer in self.network.layers:
             if isinstance(attend := layer.operation, ir.Attend):
                 heads, tokens, features = attend.sizes
@@ -112,7 +112,7 @@ class _Step(Traced):
                 found[layer.inputs[2]] = caches.reshape(len(rows), -1)
         return [found[index] for index in inputs]
 
-    def _factors(self, row: int) -> dict[int, Array]:
+    def _keys_and_values(self, row: int) -> dict[int, Array]:
         """The keys and values of all of a text. Calibration takes the texts in order."""
         if row not in self._latest:
             network, found = self.prompt.network, dict[int, Array]()

@@ -19,7 +19,7 @@ def positions_of(network: ir.Network, tokens: int) -> list[Array]:
     for layer in network.layers:
         match layer.operation:
             case ir.Input():
-                own = np.arange(layer.size, dtype=np.int32) * tokens // layer.size
+                own = np.arange(layer.size) * tokens // layer.size
             case ir.Affine(maps):
                 pairs = zip(layer.inputs, maps, strict=True)
                 own = np.max([np.append(found[i], -1)[anchors_of(x)] for i, x in pairs], axis=0)
@@ -34,5 +34,5 @@ def positions_of(network: ir.Network, tokens: int) -> list[Array]:
 def by_position(positions: Array, tokens: int) -> Array:
     """A row of elements for each token."""
     if positions.min() < 0 or np.ptp(np.bincount(positions, minlength=tokens)):
-        raise NotADecoder
+        raise NotADecoder("a layer has elements that belong to no one token")
     return np.argsort(positions, kind="stable").reshape(tokens, -1).astype(np.int32)

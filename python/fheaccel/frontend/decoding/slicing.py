@@ -20,7 +20,7 @@ _TOKEN, _POSITION = range(2)
 def sliced(network: ir.Network, client: ClientSteps, tokens: int) -> tuple[ir.Network, ClientSteps]:
     """From a network that is not yet fused, and whose client has only the ids for an argument.
     The caches are numbered as its Contracts are."""
-    step = _Step(network, client, tokens)
+    step = _Slicer(network, client, tokens)
     for index, layer in enumerate(network.layers):
         step.moved.append(step.layer(index, layer))
     (output,) = network.outputs
@@ -28,7 +28,7 @@ def sliced(network: ir.Network, client: ClientSteps, tokens: int) -> tuple[ir.Ne
     return step.network, step.client
 
 
-class _Step:
+class _Slicer:
     def __init__(self, whole: ir.Network, client: ClientSteps, tokens: int) -> None:
         self.network, self.moved = ir.Network(dtype=whole.dtype), list[int]()
         self._tokens, self._positions, self._caches = tokens, positions_of(whole, tokens), 0
@@ -55,7 +55,7 @@ class _Step:
                 return self._attend(layer, operation, inputs)
             case ir.Softmax(length, heads, visible):
                 if visible is None or size != heads * length:
-                    raise NotADecoder
+                    raise NotADecoder(f"{layer.name} is no causal attention")
                 inputs.append(self._looked_up(visible[elements], ""))
                 operation = ir.Softmax(length, heads)
         return self._add(operation, inputs, size, layer.name)
@@ -113,10 +113,10 @@ class _Step:
 
     def _attend(self, layer: ir.Layer, contract: ir.Contract, inputs: list[int]) -> int:
         heads, queries, n, k = contract.sizes
-        tokens, mixes = self._tokens, has_tokens_last(self._positions[layer.inputs[1]], contract)
+        tokens, mixes = self._tokens, _has_tokens_last(self._positions[layer.inputs[1]], contract)
         features = n if mixes else k
         if queries != tokens or n * k != tokens * features:
-            raise NotADecoder
+            raise NotADecoder(f"{layer.name} is not one of attention's two products")
         state = self._add(ir.State(self._caches, False), (), heads * tokens * features, "cache")
         self._caches += 1
         operation = ir.Attend((heads, tokens, features), mixes)
@@ -125,6 +125,6 @@ class _Step:
         )
 
 
-def has_tokens_last(positions: Array, contract: ir.Contract) -> bool:
+def _has_tokens_last(positions: Array, contract: ir.Contract) -> bool:
     """Of its right factor: values have, and keys have not."""
     return bool(np.ptp(positions[: contract.sizes[3]]))

@@ -12,6 +12,7 @@ from typing import TypeAlias
 from fheaccel.pipelines.tabular import headers, numerals, totals
 from fheaccel.pipelines.tabular.grid import AS_SHOWN, Form, Row, Source
 from fheaccel.support.errors import InputError
+from fheaccel.support.text import counted
 
 HeaderTest: TypeAlias = Callable[[Row, Sequence[Row]], bool | None]
 
@@ -118,10 +119,6 @@ def doubt(name: str, row: Row, suspicion: str) -> InputError:
         f"{name}, row {row.number}: {row.label[:60]!r} {suspicion}; leave it out with --skip-row "
         f"{row.number}, or keep it with --keep-row {row.number}"
     )
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def breaks(rows: Sequence[Row]) -> set[int]:

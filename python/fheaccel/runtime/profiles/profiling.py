@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fheaccel import _native as native
-from fheaccel.devices.backends import format_bytes
 from fheaccel.params.parameters import Params
 from fheaccel.runtime.profiles import perfetto
 from fheaccel.runtime.profiles.tracks import COLLECTIVES, KINDS, Track
 from fheaccel.support.errors import InputError
 from fheaccel.support.interface import interface
 from fheaccel.support.paths import as_path, replacing
+from fheaccel.support.text import format_bytes
 
 _WORD_BYTES = 4
 
