@@ -105,6 +105,8 @@ def test_a_compiled_choice_takes_only_a_comparison():
     np.testing.assert_allclose(program.simulate(x[0]), choice(x[0]), atol=program.max_error)
     with pytest.raises(fa.FheError, match="must be a comparison"):
         fa.compile(lambda x: np.where(2 * (x > 0), x, 2), x)
+    with pytest.raises(fa.FheError, match="sort has no encrypted form"):
+        fa.compile(np.sort, x)
 
 
 def test_statistics_of_a_table_that_spans_ciphertexts(reals):

@@ -250,7 +250,7 @@ def test_a_second_run_allocates_nothing():
 @pytest.mark.parametrize(
     ("function", "options", "message"),
     [
-        (np.sort, {}, "sort"),
+        (lambda x: round(x), {}, "failed on ciphertexts"),
         (lambda x, y: x, {}, "an example for each argument"),
         (lambda x: 1.0, {}, "must return ciphertexts"),
         (lambda x: x**8, {"params": small(2)}, "no levels left"),

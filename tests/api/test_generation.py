@@ -89,7 +89,7 @@ def test_huge_values_at_the_first_position_cost_the_others_nothing():
     model.transformer.wpe.weight.data[0, 0] = 5
     mlp = model.transformer.h[0].mlp
     mlp.c_fc.weight.data[:, 0], mlp.c_fc.bias.data[0] = 100 * torch.eye(16)[0], -340
-    mlp.c_proj.weight.data[0] = 100 * torch.eye(16)[1]
+    mlp.c_proj.weight.data[0] = 30 * torch.eye(16)[1]
     hidden = model(torch.tensor([PROMPT]), output_hidden_states=True).hidden_states[1][0].abs()
     assert hidden[0].max() > 200 * hidden[1:].max()
     program = fa.compile(model, text_batch(60, 8), params=DEEP)

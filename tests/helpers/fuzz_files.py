@@ -144,8 +144,8 @@ def use(source, loaded):
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         if source.parent.name in stored_files.SCHEMES:
             list(stored_files.compute_with_keys(stored))
-        elif source.parent.name == "bootstrap":
-            list(stored_files.compute_with_a_bootstrap(stored))
+        elif source.parent.name in stored_files.SPECIAL:
+            list(stored_files.SPECIAL[source.parent.name](stored))
         else:
             list(stored_files.compute_with_program(stored, serve="keys" in stored))
 

@@ -66,7 +66,7 @@ def compute_with_an_array(stored):
     secret, x = stored["secret"], stored["table"]
     yield secret.decrypt(x), np.tanh(TABLE.T)
     yield secret.decrypt(x.reshape(-1)), np.tanh(TABLE.T).ravel()
-    yield len(x.witnesses), 1
+    yield len(x.witnesses), 2  # One for each of its ciphertexts.
 
 
 def compute_with_a_decoder(stored):

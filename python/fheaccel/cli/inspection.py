@@ -31,6 +31,8 @@ def inspect(
     for name in "log_n", "log_pq", "secure":  # The parameters say them.
         facts.pop(name, None)
     for name, value in facts.items():
+        if value is None:
+            continue
         text = format_bytes(value) if name.endswith("bytes") else str(value)
         text = ("no", "yes")[value] if isinstance(value, bool) else text
         show(f"{name.replace('_', ' '):<14} {text}")
@@ -49,7 +51,8 @@ def describe(path: Path) -> dict[str, Any]:
     }
     if isinstance(obj, Profile):
         places = dict.fromkeys(track.measured_on for track in obj.tracks if track.measured_on)
-        return facts | {"measured_on": list(places), "seconds": obj.seconds}
+        facts["parameters"] = "; ".join(dict.fromkeys(track.parameters for track in obj.tracks))
+        return facts | {"measured_on": ", ".join(places) or None, "seconds": obj.seconds}
     params = params_of(obj)
     facts |= {
         "parameters": repr(params),
