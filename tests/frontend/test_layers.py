@@ -123,6 +123,7 @@ def test_pooling(max_slots):
     layers = side_by_side(
         nn.AvgPool2d(2),
         nn.AvgPool2d(2, ceil_mode=True),
+        nn.AvgPool2d(1 << 16, ceil_mode=True),  # As EfficientNet pools, but wider.
         nn.AvgPool2d(3, 2, 1),
         nn.AvgPool2d((4, 3), (3, 2), 1, ceil_mode=True),
         nn.AvgPool2d(3, 2, 1, ceil_mode=True, count_include_pad=False),

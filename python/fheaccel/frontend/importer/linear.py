@@ -202,7 +202,7 @@ def _adaptive_average_pool(build: Builder, x: View, output_size: Sequence[int]) 
 def _averages(build: Builder, x: View, coordinates: Sequence[Array], totals: Any) -> View:
     x, axes = build.encrypted(x), len(coordinates)
     x.batch.require_outside(range(-axes, 0), x.ndim)
-    source = windows.patches(x.elements, coordinates)
+    source = windows.patches(x.elements, windows.trimmed(coordinates, x.shape))
     sums = LinearMap.mixer(np.ones((len(source), 1, source.shape[1])), source, x.size)
     gains = totals / np.maximum((source >= 0).sum(axis=1), 1)
     shape = *x.elements.shape[:-axes], *build.shape[-axes:]

@@ -47,7 +47,8 @@ def _max_pool(
 ) -> list[View]:
     axes = windows.dimensions(build.target)
     sizes = (windows.per_axis(each, axes) for each in (kernel, stride or kernel, padding, dilation))
-    return [_pool(build, x, list(map(windows.sliding, build.shape[-axes:], *sizes)))]
+    sliding = list(map(windows.sliding, build.shape[-axes:], *sizes))
+    return [_pool(build, x, windows.trimmed(sliding, x.shape))]
 
 
 @converts("adaptive_max_pool2d adaptive_max_pool3d")

@@ -39,6 +39,12 @@ def adaptive(shape: Sequence[int], output_size: Sequence[int]) -> list[Array]:
     return found
 
 
+def trimmed(windows: Sequence[Array], shape: Sequence[int]) -> list[Array]:
+    """Without the taps that never meet the image. A global pool's window may be far larger."""
+    pairs = zip(windows, shape[-len(windows) :], strict=True)
+    return [each[((each >= 0) & (each < length)).any(axis=1)] for each, length in pairs]
+
+
 def patches(elements: Array, windows: Sequence[Array]) -> Array:
     """By (channel, tap, position), for windows on the last axes. Padding is -1."""
     lengths = elements.shape[-len(windows) :]
