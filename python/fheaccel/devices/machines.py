@@ -36,8 +36,8 @@ class Machine:
         return count * self.launch * 2.0 ** (LOG_N - log_n) / self.ntt
 
 
-# One thread a rank, over Gloo on one host; and H100s on a switch, as their chip file has them.
-CPUS = Machine(ntt=110e-6, limb=300e-6, latency=400e-6, embedding=1e-3)
+# One thread a rank, on one host; and H100s on a switch, as their chip file has them.
+CPUS = Machine(ntt=110e-6, limb=40e-6, latency=150e-6, embedding=1e-3)
 GPUS = Machine(ntt=0.224e-6, limb=0.583e-6, latency=8e-6, launch=2.67e-6)
 
 

@@ -6,10 +6,12 @@ import json
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from fheaccel.devices.ranks import shared
 from fheaccel.devices.ranks.watchdog import name_ranks
 from fheaccel.support import errors
 from fheaccel.support.arrays import Array
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 _HEAD_BYTES = 4096
+_SHARING = "sharing memory"
 
 
 class Peers:
@@ -36,6 +39,15 @@ class Peers:
         self.rank, self.size, self.gloo = rank, size, gloo
         self.others = [peer for peer in range(size) if peer != rank]
         self._turn = threading.RLock()
+        self._host_link: Gloo | shared.SharedMemory | None = None
+
+    def host_link(self) -> Gloo | shared.SharedMemory:
+        """For limbs in host memory. Over loopback they would cost as much as their arithmetic."""
+        assert self.gloo
+        if self._host_link is None:
+            watchdog = self.gloo.watchdog
+            self._host_link = shared.connect(partial(self.gather, _SHARING), watchdog) or self.gloo
+        return self._host_link
 
     def exchange(self, sends: Messages, receives: Messages) -> None:
         if self.gloo:

@@ -74,7 +74,7 @@ def link(peers: Peers, ring: native.Ring) -> native.Communicator | None:
     if peers.gloo is None:
         return None
     if ring.device == "cpu":
-        return native.HostCommunicator(peers.rank, peers.size, peers.gloo.start)
+        return native.HostCommunicator(peers.rank, peers.size, peers.host_link().start)
     unique_id = peers.gather(_CALL, native.nccl_unique_id().hex() if peers.rank == 0 else None)[0]
     communicator = native.NcclCommunicator(ring, peers.rank, peers.size)
     peers.gloo.watchdog.watch(communicator)

@@ -43,8 +43,7 @@ def _died(ranks: Sequence[int]) -> str:
 
 class Watchdog:
     def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
-        self.rank, self.timeout = rank, timeout
-        self._store, self._size = store, size
+        self.rank, self.size, self.timeout, self._store = rank, size, timeout, store
         self._tick = min(timeout / 10, 0.5)
         self._links: WeakSet[Link] = WeakSet()
         self._lock = threading.Lock()
@@ -57,7 +56,7 @@ class Watchdog:
         store.set(f"beat/{rank}", _WORKING)
 
     def absent(self) -> list[int]:
-        return [rank for rank in range(self._size) if not self._store.check([f"beat/{rank}"])]
+        return [rank for rank in range(self.size) if not self._store.check([f"beat/{rank}"])]
 
     def start(self) -> None:
         """Once every rank has arrived. A store may stop answering, so one thread only talks."""
@@ -119,7 +118,7 @@ class Watchdog:
             yield count
 
     def _talk(self) -> None:
-        names = [_FAULT, *(f"beat/{rank}" for rank in range(self._size))]
+        names = [_FAULT, *(f"beat/{rank}" for rank in range(self.size))]
         try:
             for count in self._ticks(self._urgent):
                 self._store.set(f"beat/{self.rank}", f"{count} {self._state}")
