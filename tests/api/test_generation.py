@@ -231,6 +231,7 @@ def _on_ranks(group):
     return client.generate(server, PROMPT, 3) == greedy(model, PROMPT, 3)
 
 
+@pytest.mark.slow
 def test_ranks_generate_together():
     assert all(run_ranks(2, _on_ranks))
 

@@ -15,7 +15,7 @@ from tests.properties import ranks as random_cases
 
 EXACT = ["broadcast", "input-broadcast", "ring"]
 DATAFLOWS = [*EXACT, "output-aggregation", "auto"]
-SIZES = [2, 3, 4, 8]
+SIZES = [2, 3, 4, pytest.param(8, marks=pytest.mark.slow)]
 SMALL = {"log_n": 10, "insecure": True}
 # There the least traffic is the fastest plan.
 SLOW_LINKS = Machine(ntt=1e-6, limb=1.0, latency=1e-3)
@@ -173,7 +173,7 @@ def test_a_transform_is_one_broadcast_and_two_aggregations(size, device):
     assert set(traffic["ring"]) == {"ring", "move"}
 
 
-@pytest.mark.parametrize("size", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in SIZES[1:])])
+@pytest.mark.parametrize("size", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (3, 4, 8))])
 def test_a_small_residual_network(size, device):
     run_ranks(size, network, device, "residual")
 
