@@ -8,7 +8,7 @@ import pytest
 
 import fheaccel as fa
 from fheaccel.api import server as server_module
-from fheaccel.devices.machines import Machine
+from fheaccel.devices.machines import CPUS, Machine
 from fheaccel.rlwe import keys as key_material
 from tests.helpers.launcher import run_ranks
 from tests.properties import ranks as random_cases
@@ -152,7 +152,7 @@ def network(group, device, kind, batch=1, dataflows=DATAFLOWS):
     params = fa.Params.ckks(depth, bootstrap=deep, max_value=max_value, **SMALL)
     # Every rank compiles for itself.
     options = {"batch": batch, "ranks": group.size, "params": params, "max_error": 0}
-    machine = SLOW_LINKS if kind == "transform" else None
+    machine = {"transform": SLOW_LINKS, "wide": CPUS}.get(kind)  # Their plans are checked.
     program = fa.compile(model.eval(), samples, machine=machine, **options)
     assert (program.bootstraps > 0) == deep
     inputs = samples[: 2 * batch - 1]

@@ -81,5 +81,5 @@ def test_the_h100_chip_agrees_with_a_counted_multiplication():
     virtual_gpu()
     counted = json.loads(run(sys.executable, "-m", "bench.estimate", "multiply", "--json"))
     projected = fa.accel.project("multiply", "h100", levels=25)
-    assert projected.parameters == repr(fa.Params.ckks(24))
+    assert projected.parameters == f"our own ({fa.Params.ckks(24)!r})"
     assert projected.seconds == pytest.approx(counted["seconds"], rel=0.15)
